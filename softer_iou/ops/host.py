@@ -1,0 +1,26 @@
+"""Moving tensors between their device and the host, where the sequential loops run."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def move(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    """Return `tensors` on `device`. Those that live elsewhere travel together, in one transfer, detached."""
+    moved = list(tensors)
+    away = [i for i, tensor in enumerate(tensors) if tensor.device != device]
+    if away:
+        for i, tensor in zip(away, transfer([tensors[i] for i in away], device), strict=True):
+            moved[i] = tensor
+    return moved
+
+
+def transfer(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
+    """Copy tensors of any shapes and types to `device` as one block of bytes."""
+    # The widest types go first, so that every tensor starts on a multiple of its own element size.
+    order = sorted(range(len(tensors)), key=lambda i: -tensors[i].element_size())
+    flat = [tensors[i].detach().contiguous().view(-1) for i in order]
+    parts = [part.as_strided(part.shape, (1,)).view(torch.uint8) for part in flat]
+    arrived = dict(zip(order, torch.cat(parts).to(device).split([len(part) for part in parts]), strict=True))
+    return [arrived[i].view(tensor.dtype).view(tensor.shape) for i, tensor in enumerate(tensors)]

@@ -1,0 +1,32 @@
+"""The allowed values of the operators' settings, by name."""
+
+from collections.abc import Callable
+from math import inf
+from numbers import Integral
+from typing import Any
+
+METHODS = ("linear", "gaussian", "gompertz")
+OVERLAPS = ("iou", "diou")
+
+_Rule = tuple[Callable[[Any], bool], str]
+_FRACTION: _Rule = (lambda value: 0 <= value <= 1, "from 0 to 1")
+_POSITIVE: _Rule = (lambda value: 1e-30 < value < 1e30, "above 0 and finite")
+_NOT_NEGATIVE: _Rule = (lambda value: 0 <= value < inf, "0 or more, and finite")
+_COUNT: _Rule = (lambda value: isinstance(value, (int, Integral)) and value >= 0, "a whole number, 0 or more")
+
+_RULES: dict[str, _Rule] = {
+    "method": (METHODS.__contains__, f"one of {', '.join(METHODS)}"),
+    "overlap": (OVERLAPS.__contains__, f"one of {', '.join(OVERLAPS)}"),
+    "b": (lambda value: 0.01 <= value <= 1e30, "0.01 or more, and finite"),
+    **dict.fromkeys(["iou_threshold", "vote_threshold"], _FRACTION),
+    **dict.fromkeys(["sigma", "sigma_t", "c", "scale"], _POSITIVE),
+    **dict.fromkeys(["min_score", "iou_power", "score_power", "power", "step_size"], _NOT_NEGATIVE),
+    **dict.fromkeys(["max_output", "k", "top", "steps"], _COUNT),
+}
+
+
+def check_settings(**settings: Any) -> None:
+    """Raise ValueError for the first setting outside its range. None, and names without a rule, pass."""
+    for name, value in settings.items():
+        if value is not None and name in _RULES and not _RULES[name][0](value):
+            raise ValueError(f"{name} must be {_RULES[name][1]}, not {value!r}")

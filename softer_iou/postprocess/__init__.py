@@ -1,0 +1,9 @@
+"""Everything after the detector: one container, and pipelines of stages over it."""
+
+from softer_iou.postprocess import stages  # noqa: F401  (registers the built-in stages)
+from softer_iou.postprocess.context import Context
+from softer_iou.postprocess.detections import Detections
+from softer_iou.postprocess.pipeline import Pipeline
+from softer_iou.postprocess.registry import STAGES, load_plugin, register_stage
+
+__all__ = ["STAGES", "Context", "Detections", "Pipeline", "load_plugin", "register_stage"]
