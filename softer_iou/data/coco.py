@@ -1,0 +1,221 @@
+"""COCO: a JSON file per split."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from softer_iou.data.folders import Folders, path_parts
+from softer_iou.data.labels import (
+    BAD_FILE,
+    BAD_OBJECT,
+    Label,
+    LabelledImage,
+    class_name,
+    flag,
+    number,
+    stated_size,
+)
+from softer_iou.data.problems import Problems
+from softer_iou.data.records import Format, complete_ids
+from softer_iou.data.splits import WHOLE, in_order, split_of, usual_name
+
+_OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
+_BAD_ENTRY = "image or category entry that cannot be read; correct or delete it"
+
+
+class CocoReader:
+    """Reads the COCO files among `files`, and looks for their images around them, up to `root`."""
+
+    format: Format = "coco"
+
+    def __init__(self, root: Path, files: Sequence[Path], folders: Folders, problems: Problems) -> None:
+        self._root, self._folders, self._problems = root, folders, problems
+        candidates = [file for file in files if file.suffix.lower() == ".json"]
+        candidates = [file for file in candidates if not file.name.startswith(_OTHER_TASKS)] or candidates
+        self._documents = {file: found for file in candidates if (found := self._load(file)) is not None}
+        self._files = self._name_files(list(self._documents))
+        self._categories = {split: self._read_categories(self._files[split]) for split in self.splits}
+
+    @property
+    def splits(self) -> list[str]:
+        return in_order(self._files)
+
+    @cached_property
+    def class_names(self) -> tuple[str, ...]:
+        def order(name: str) -> tuple[float, str]:
+            text = str(self._first_ids[name])
+            return (int(text), "") if text.removeprefix("-").isdecimal() else (float("inf"), text)
+
+        return tuple(sorted(self._first_ids, key=order))
+
+    def category_ids(self, split: str) -> tuple[int | str, ...]:
+        own = self._categories[split]
+        taken = {str(id_) for id_ in own.values()}
+        ids = dict(own)
+        for name, id_ in self._first_ids.items():
+            if name not in ids and str(id_) not in taken:
+                ids[name] = id_
+                taken.add(str(id_))
+        return complete_ids(self.class_names, ids)
+
+    def read(self, split: str) -> list[LabelledImage]:
+        file = self._files[split]
+        entries = self._read_images(file)
+        by_id = {str(entry.id): entry for entry in entries}
+        names = {str(id_): name for name, id_ in self._categories[split].items()}
+        for index, annotation in enumerate(self._documents[file]["annotations"]):
+            where = f"annotations[{index}]"
+            try:
+                image_id, category_id = _id(annotation, "image_id"), _id(annotation, "category_id")
+                if str(image_id) not in by_id:
+                    raise ValueError(f"no image has the id {image_id!r}")
+                if str(category_id) not in names:
+                    raise ValueError(f"no category has the id {category_id!r}")
+                by_id[str(image_id)].labels.append(_label(annotation, where, names[str(category_id)]))
+            except ValueError as error:
+                self._problems.error(file, BAD_OBJECT, f"{where}: {error}")
+        return entries
+
+    @cached_property
+    def _first_ids(self) -> dict[str, int | str]:
+        """Each class's id in the first split that declares it."""
+        ids: dict[str, int | str] = {}
+        for categories in self._categories.values():
+            ids |= {name: id_ for name, id_ in categories.items() if name not in ids}
+        return ids
+
+    def _load(self, file: Path) -> dict[str, list[Any]] | None:
+        """The file's three lists, or None if it is some other kind of JSON."""
+        content = file.read_bytes()
+        try:
+            document = json.loads(content)
+        except (ValueError, RecursionError) as error:
+            if b'"images"' in content or "annotations" in str(file.relative_to(self._root)).lower():
+                self._problems.error(file, BAD_FILE, f"not valid JSON in UTF-8: {error}")
+            return None
+        keys = ("images", "annotations", "categories")
+        if not isinstance(document, dict) or sum(isinstance(document.get(key), list) for key in keys) < 2:
+            return None
+        lists = {key: document.get(key) or [] for key in keys}
+        if wrong := [key for key in keys if not isinstance(lists[key], list)]:
+            self._problems.error(file, BAD_FILE, f"`{wrong[0]}` is not a list")
+            return None
+        return lists
+
+    def _name_files(self, files: list[Path]) -> dict[str, Path]:
+        named = [usual_name(file.stem) or split_of(file.parent, self._root) for file in files]
+        if len(files) == 1:
+            return {named[0] or WHOLE: files[0]}
+        stems = [file.stem.removeprefix("instances_") for file in files]
+        if len(set(stems)) < len(stems):
+            stems = [file.relative_to(self._root).with_suffix("").as_posix() for file in files]
+        return {
+            name if name and named.count(name) == 1 else stem: file
+            for file, name, stem in zip(files, named, stems, strict=True)
+        }
+
+    def _read_categories(self, file: Path) -> dict[str, int | str]:
+        """Name to id. Roboflow's unused parent category may have its child's name, and then gives way."""
+        document = self._documents[file]
+        names: dict[str, str] = {}
+        ids = defaultdict(list)
+        for index, category in enumerate(document["categories"]):
+            try:
+                id_, name = _id(category, "id"), class_name(category.get("name"))
+                if names.setdefault(str(id_), name) != name:
+                    raise ValueError(f"{name!r} has the same id as {names[str(id_)]!r}")
+                ids[name].append(id_)
+            except ValueError as error:
+                self._problems.error(file, _BAD_ENTRY, f"categories[{index}]: {error}")
+        shared = {name: same for name, same in ids.items() if len(same) > 1}
+        if shared:
+            used = {
+                str(each.get("category_id")) for each in document["annotations"] if isinstance(each, dict)
+            }
+            for name, same in shared.items():
+                ids[name] = [id_ for id_ in dict.fromkeys(same) if str(id_) in used] or same[:1]
+                if len(ids[name]) > 1:
+                    cause = "categories in use that share a name; rename or merge them"
+                    self._problems.error(file, cause, f"{name!r} has the ids {ids[name]}")
+        return {name: same[0] for name, same in ids.items()}
+
+    def _read_images(self, file: Path) -> list[LabelledImage]:
+        bases = self._image_folders(file)
+        entries = []
+        for index, image in enumerate(self._documents[file]["images"]):
+            try:
+                id_ = _id(image, "id")
+                name = image.get("file_name") or image.get("coco_url")
+                if not isinstance(name, str):
+                    raise ValueError("no `file_name`")
+            except ValueError as error:
+                self._problems.error(file, _BAD_ENTRY, f"images[{index}]: {error}")
+                continue
+            found = self._folders.locate(name, bases)
+            size = stated_size(image.get("width"), image.get("height"))
+            path = found or bases[0].joinpath(*path_parts(name))
+            entries.append(LabelledImage(id_, path, file, found is not None, size))
+        return entries
+
+    def _image_folders(self, file: Path) -> list[Path]:
+        """Where the file's images may be: its split's own folders first, as splits may reuse file names."""
+        homes = [folder for folder in file.parents if folder.is_relative_to(self._root)]
+        general = [
+            found
+            for home in homes
+            for parts in (["images"], ["data"], ["JPEGImages"], ["img"], ["imgs"], [])
+            if (found := self._folders.find(home, parts)) and found.is_dir()
+        ]
+        stem, split = file.stem.lower(), usual_name(file.stem) or split_of(file.parent, self._root)
+        children = [child for folder in general for child in self._folders.subfolders(folder)]
+        own = [child for child in children if f"_{stem}".endswith(f"_{child.name.lower()}")]
+        own += [child for child in children if split and usual_name(child.name) == split]
+        inner = [found for folder in own if (found := self._folders.find(folder, ["images"]))]
+        beside = [folder for folder in general if split and split_of(folder, self._root) == split]
+        rest = [child for child in children if usual_name(child.name) is None]
+        return list(dict.fromkeys([*beside, *own, *inner, *general, *rest]))
+
+
+def _id(entry: Any, key: str) -> int | str:
+    """An id as written; ids are compared as text, so that 7 and "7" are the same."""
+    value = entry.get(key) if isinstance(entry, dict) else None
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    if not isinstance(value, int | str):
+        raise ValueError(f"`{key}` must be a whole number or a string")
+    return value
+
+
+def _label(annotation: dict[str, Any], where: str, name: str) -> Label:
+    box, segmentation = annotation.get("bbox"), annotation.get("segmentation") or None
+    polygons = _polygons(segmentation)
+    if isinstance(box, list) and len(box) == 4:
+        x, y, width, height = map(number, box)
+        corners = x, y, x + width, y + height
+    elif not box and polygons:
+        xs, ys = ([value for polygon in polygons for value in polygon[axis::2]] for axis in (0, 1))
+        corners = min(xs), min(ys), max(xs), max(ys)
+    else:
+        raise ValueError("`bbox` must be [x, y, width, height]")
+    area = annotation.get("area")
+    return Label(
+        where,
+        name,
+        corners,
+        crowd=flag(annotation.get("iscrowd")),
+        area=number(area) if area else None,
+        segmentation=segmentation if isinstance(segmentation, dict) else polygons or None,
+        keypoints=annotation.get("keypoints") or None,
+    )
+
+
+def _polygons(segmentation: Any) -> list[list[float]]:
+    """The outlines that have three or more points; none for a run-length mask."""
+    if not isinstance(segmentation, list):
+        return []
+    outlines = segmentation if isinstance(segmentation[0], list) else [segmentation]
+    whole = [each for each in outlines if isinstance(each, list) and len(each) >= 6 and len(each) % 2 == 0]
+    return [list(map(number, each)) if isinstance(each[0], str) else each for each in whole]

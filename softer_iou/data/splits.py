@@ -1,0 +1,91 @@
+"""Naming splits, and dividing a set that has none."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from softer_iou.data.records import Dataset
+from softer_iou.errors import UserError
+
+WHOLE = "all"
+OUTSIDE = "other"
+VAL_SHARE = 0.2
+
+_USUAL = ("train", "val", "test", "trainval")
+_SPLIT_WORD = re.compile(
+    r"(?<![a-z])(?:(?P<trainval>train[_-]?val)|(?P<train>train(?:ing)?)|(?P<val>val(?:id(?:ation)?)?)"
+    r"|(?P<test>test(?:ing)?))(?:set)?(?![a-z])"
+)
+
+
+def usual_name(name: str) -> str | None:
+    """The usual split that a name such as `Validation` or `instances_val2017` stands for, if any."""
+    matches = list(_SPLIT_WORD.finditer(name.lower()))
+    return matches[-1].lastgroup if matches else None
+
+
+def split_of(folder: Path, root: Path) -> str | None:
+    """The split that the innermost folder with such a name, below `root`, stands for."""
+    return next(filter(None, map(usual_name, reversed(folder.parts[len(root.parts) :]))), None)
+
+
+def name_splits(names: Sequence[str]) -> list[str]:
+    """Shorten each name to its usual one, except where two would become the same."""
+    usual = [usual_name(name) for name in names]
+    return [
+        short if short and usual.count(short) == 1 else name for name, short in zip(names, usual, strict=True)
+    ]
+
+
+def group_by_folder(files: Iterable[Path], root: Path) -> dict[str, list[Path]]:
+    """Files by the split that their folder stands for."""
+    by_folder: dict[Path, list[Path]] = {}
+    for file in files:
+        by_folder.setdefault(file.parent, []).append(file)
+    named = {folder: split_of(folder, root) for folder in by_folder}
+    rest = OUTSIDE if any(named.values()) else WHOLE
+    groups: dict[str, list[Path]] = {}
+    for folder, members in by_folder.items():
+        groups.setdefault(named[folder] or rest, []).extend(members)
+    return groups
+
+
+def in_order(splits: Iterable[str]) -> list[str]:
+    """train, val, test and trainval, then the others by name."""
+    return sorted(splits, key=lambda name: (_USUAL.index(name) if name in _USUAL else len(_USUAL), name))
+
+
+def choose_split(wanted: str | None, splits: Sequence[str], path: Path) -> str:
+    """The split that `wanted` names, in any of its spellings; by default `val`, or the only one."""
+    if wanted is None and len(splits) == 1:
+        return splits[0]
+    name = wanted or "val"
+    for candidate in (name, name.lower(), usual_name(name)):
+        if candidate in splits:
+            return candidate
+    raise UserError(f"{path} has no split {name!r}. Choose one with --split: {', '.join(splits)}.")
+
+
+def divide(dataset: Dataset) -> tuple[Dataset, Dataset]:
+    """(train, val), by a hash of the file names alone, so the same on every machine and in every format.
+
+    Roboflow's augmented copies of a photograph (`NAME.rf.HASH`) stay on one side.
+    """
+    keys = [
+        hashlib.sha256(image.path.stem.partition(".rf.")[0].encode(errors="replace")).digest()
+        for image in dataset.images
+    ]
+    # Images with and without objects are divided apart, so that even a tiny set has objects on both sides.
+    labelled = {key for key, image in zip(keys, dataset.images, strict=True) if len(image.boxes)}
+    if len(labelled) < 2:
+        raise UserError("Training needs at least two images with objects, as one is held out for validation.")
+    background = set(keys) - labelled
+    held_out = {
+        *sorted(labelled)[: max(1, round(VAL_SHARE * len(labelled)))],
+        *sorted(background)[: round(VAL_SHARE * len(background))],
+    }
+    train = dataset.subset(index for index, key in enumerate(keys) if key not in held_out)
+    val = dataset.subset(index for index, key in enumerate(keys) if key in held_out)
+    return replace(train, split="train"), replace(val, split="val")
