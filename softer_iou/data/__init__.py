@@ -3,11 +3,13 @@
 from softer_iou.data.images import IMAGE_SUFFIXES, read_image
 from softer_iou.data.loading import list_splits, load_dataset, load_training_splits
 from softer_iou.data.records import Dataset, ImageRecord
+from softer_iou.data.scenes import generate_scenes
 
 __all__ = [
     "IMAGE_SUFFIXES",
     "Dataset",
     "ImageRecord",
+    "generate_scenes",
     "list_splits",
     "load_dataset",
     "load_training_splits",
