@@ -20,10 +20,11 @@ class Checker:
     def __init__(self, reader: Reader, problems: Problems, need_images: bool = True) -> None:
         self._reader, self._problems, self._need_images = reader, problems, need_images
         self._class_index = {name: index for index, name in enumerate(reader.class_names)}
+        self._spellings: dict[str, str] = {}
 
     def dataset(self, split: str) -> Dataset:
         reader = self._reader
-        records = [self._record(entry) for entry in self._distinct(reader.read(split))]
+        records = [self._record(entry) for entry in self._distinct(reader.read(split, self._problems))]
         images = [record for record in records if record is not None]
         return Dataset(images, reader.class_names, reader.category_ids(split), reader.format, split)
 
@@ -48,6 +49,10 @@ class Checker:
     def _record(self, entry: LabelledImage) -> ImageRecord | None:
         header = self._header(entry)
         labels = [label for label in entry.labels if self._has_extent(label, entry)]
+        for name in dict.fromkeys(label.name for label in labels):
+            if (usual := self._spellings.setdefault(name.casefold(), name)) != name:
+                cause = "class names that differ only in letter case; kept as two classes"
+                self._problems.warn(entry.label_file, cause, f"{name!r} and {usual!r}")
         if len(labels) > MAX_OBJECTS:
             cause = f"image with more than {MAX_OBJECTS:,} objects; cut it into tiles"
             self._problems.error(entry.label_file, cause, entry.path.name)

@@ -7,13 +7,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from softer_iou.data.folders import Folders, path_parts
+from softer_iou.data.folders import Folders, is_image, path_parts
 from softer_iou.data.labels import (
     BAD_FILE,
     BAD_OBJECT,
     Label,
     LabelledImage,
     class_name,
+    enclosing_box,
     flag,
     number,
     stated_size,
@@ -61,9 +62,9 @@ class CocoReader:
                 taken.add(str(id_))
         return complete_ids(self.class_names, ids)
 
-    def read(self, split: str) -> list[LabelledImage]:
+    def read(self, split: str, problems: Problems) -> list[LabelledImage]:
         file = self._files[split]
-        entries = self._read_images(file)
+        entries = self._read_images(file, problems)
         by_id = {str(entry.id): entry for entry in entries}
         names = {str(id_): name for name, id_ in self._categories[split].items()}
         for index, annotation in enumerate(self._documents[file]["annotations"]):
@@ -76,7 +77,7 @@ class CocoReader:
                     raise ValueError(f"no category has the id {category_id!r}")
                 by_id[str(image_id)].labels.append(_label(annotation, where, names[str(category_id)]))
             except ValueError as error:
-                self._problems.error(file, BAD_OBJECT, f"{where}: {error}")
+                problems.error(file, BAD_OBJECT, f"{where}: {error}")
         return entries
 
     @cached_property
@@ -142,17 +143,17 @@ class CocoReader:
                     self._problems.error(file, cause, f"{name!r} has the ids {ids[name]}")
         return {name: same[0] for name, same in ids.items()}
 
-    def _read_images(self, file: Path) -> list[LabelledImage]:
+    def _read_images(self, file: Path, problems: Problems) -> list[LabelledImage]:
         bases = self._image_folders(file)
         entries = []
         for index, image in enumerate(self._documents[file]["images"]):
             try:
                 id_ = _id(image, "id")
                 name = image.get("file_name") or image.get("coco_url")
-                if not isinstance(name, str):
+                if not isinstance(name, str) or not path_parts(name):
                     raise ValueError("no `file_name`")
             except ValueError as error:
-                self._problems.error(file, _BAD_ENTRY, f"images[{index}]: {error}")
+                problems.error(file, _BAD_ENTRY, f"images[{index}]: {error}")
                 continue
             found = self._folders.locate(name, bases)
             size = stated_size(image.get("width"), image.get("height"))
@@ -170,7 +171,8 @@ class CocoReader:
             if (found := self._folders.find(home, parts)) and found.is_dir()
         ]
         stem, split = file.stem.lower(), usual_name(file.stem) or split_of(file.parent, self._root)
-        children = [child for folder in general for child in self._folders.subfolders(folder)]
+        children = [child for folder in general for child in self._folders.children(folder)]
+        children = [child for child in children if not is_image(child) and child.is_dir()]
         own = [child for child in children if f"_{stem}".endswith(f"_{child.name.lower()}")]
         own += [child for child in children if split and usual_name(child.name) == split]
         inner = [found for folder in own if (found := self._folders.find(folder, ["images"]))]
@@ -196,8 +198,7 @@ def _label(annotation: dict[str, Any], where: str, name: str) -> Label:
         x, y, width, height = map(number, box)
         corners = x, y, x + width, y + height
     elif not box and polygons:
-        xs, ys = ([value for polygon in polygons for value in polygon[axis::2]] for axis in (0, 1))
-        corners = min(xs), min(ys), max(xs), max(ys)
+        corners = enclosing_box(polygons)
     else:
         raise ValueError("`bbox` must be [x, y, width, height]")
     area = annotation.get("area")

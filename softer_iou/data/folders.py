@@ -11,6 +11,8 @@ from softer_iou.errors import UserError
 
 MAX_FILES = 5_000_000
 
+_LONGEST_TAIL = 64
+
 
 def fold(name: str) -> str:
     """A name without the differences that Windows and macOS ignore: letter case and Unicode form."""
@@ -57,20 +59,18 @@ class Folders:
         """What a path in a label file means here: the longest tail of it that exists under one of `bases`.
 
         So the paths of the machine that made the labels still work once the dataset has moved. An absolute
-        path counts as it stands only when no tail is found, so that a copy of a dataset reads its own files.
+        path that exists counts as it stands.
         """
         parts = path_parts(written)
-        for start in range(len(parts)):
-            for base in bases:
-                if found := self.find(base, parts[start:]):
-                    return found
-        return self.find(Path("/"), parts) if parts and written.startswith("/") else None
+        if Path(written).is_absolute() and os.path.exists(written):  # noqa: PTH110 (this one never raises)
+            return Path(written)
+        tails = [parts[start:] for start in range(len(parts))[-_LONGEST_TAIL:]] or [[]]
+        return next(filter(None, (self.find(base, tail) for tail in tails for base in bases)), None)
 
-    def subfolders(self, folder: Path) -> list[Path]:
-        """The folders directly inside `folder`, by name."""
+    def children(self, folder: Path) -> list[Path]:
+        """What lies directly in `folder`, by name."""
         names = sorted(name for same in self._listing(folder).values() for name in same)
-        inside = (folder / name for name in names if not name.startswith((".", "__MACOSX")))
-        return [path for path in inside if not is_image(path) and path.is_dir()]
+        return [folder / name for name in names if not _is_debris(name)]
 
     def _listing(self, folder: Path) -> dict[str, list[str]]:
         if folder not in self._listings:
@@ -80,6 +80,10 @@ class Folders:
         return self._listings[folder]
 
 
+def _is_debris(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "lost+found")
+
+
 def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
     real = folder.resolve()
     if any(ancestor.is_relative_to(real) for ancestor in above):  # a link back up
@@ -87,7 +91,7 @@ def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
     with os.scandir(folder) as entries:
         listing = sorted((entry.name, entry.is_dir()) for entry in entries)
     for name, is_folder in listing:
-        if name.startswith(".") or name in ("__MACOSX", "lost+found"):
+        if _is_debris(name):
             continue
         if is_folder:
             yield from _walk(folder / name, (*above, real))

@@ -12,7 +12,10 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from softer_iou.errors import UserError
 
-IMAGE_SUFFIXES = frozenset({".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})  # fmt: skip
+IMAGE_SUFFIXES = frozenset(
+    {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff",
+     ".webp"}
+)  # fmt: skip
 MAX_PIXELS = 150_000_000
 MAX_ASPECT_RATIO = 100
 

@@ -43,7 +43,7 @@ class LabelledImage:
 
 
 class Reader(Protocol):
-    """A dataset in one format. Faults go to the `Problems` that the reader was made with."""
+    """A dataset in one format. It notes the whole set's faults when it is made, and a split's in `read`."""
 
     format: Format
 
@@ -55,7 +55,7 @@ class Reader(Protocol):
 
     def category_ids(self, split: str) -> tuple[int | str, ...]: ...
 
-    def read(self, split: str) -> list[LabelledImage]: ...
+    def read(self, split: str, problems: Problems) -> list[LabelledImage]: ...
 
 
 def number(value: Any) -> float:
@@ -90,10 +90,19 @@ def stated_size(width: Any, height: Any) -> tuple[int, int] | None:
 
 def class_name(value: Any) -> str:
     """A class name in one Unicode form, with single spaces inside and none around."""
-    name = " ".join(unicodedata.normalize("NFC", str(value)).split())
-    if not name or not isinstance(value, str | int):
+    text = str(value) if isinstance(value, str | int) else ""
+    name = " ".join(unicodedata.normalize("NFC", text).split())
+    if not name:
         raise ValueError("no class name")
+    if any(unicodedata.category(letter) in ("Cc", "Cs") for letter in name):
+        raise ValueError(f"the class name {name!r} holds a control character")
     return name
+
+
+def enclosing_box(polygons: Sequence[Sequence[Any]]) -> tuple[float, float, float, float]:
+    """The (x1, y1, x2, y2) around polygons, each given as x, y, x, y..."""
+    xs, ys = ([number(value) for polygon in polygons for value in polygon[axis::2]] for axis in (0, 1))
+    return min(xs), min(ys), max(xs), max(ys)
 
 
 def read_lines(file: Path, problems: Problems) -> list[tuple[int, str]]:

@@ -2,13 +2,12 @@
 
 import logging
 import os
-from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 
 from softer_iou.data.checks import Checker
-from softer_iou.data.folders import fold
 from softer_iou.data.formats import open_dataset
+from softer_iou.data.labels import Reader
+from softer_iou.data.leakage import keep_apart, training_choices
 from softer_iou.data.problems import Problems, describe
 from softer_iou.data.records import Dataset
 from softer_iou.data.splits import choose_split, divide, in_order
@@ -19,7 +18,8 @@ logger = logging.getLogger(__name__)
 
 def list_splits(path: str | Path) -> list[str]:
     """The names of a dataset's splits; `["all"]` where it has none."""
-    return in_order(open_dataset(_absolute(path), Problems()).splits)
+    _, reader, _ = _open(path)
+    return in_order(reader.splits)
 
 
 def load_dataset(path: str | Path, split: str | None = None, *, need_images: bool = True) -> Dataset:
@@ -28,10 +28,9 @@ def load_dataset(path: str | Path, split: str | None = None, *, need_images: boo
     Raises a `UserError` with the fatal problems, and logs one warning with the others. Without
     `need_images`, an image may be absent if its labels state its size, which is enough for scoring.
     """
-    path, problems = _absolute(path), Problems()
-    reader = open_dataset(path, problems)
-    if problems.errors:  # the wanted split may be the file that cannot be read
-        _report(path, problems)
+    path, reader, problems = _open(path)
+    if problems.errors and (split or "val") not in reader.splits:  # it may be the file that cannot be read
+        raise _refusal(path, problems)
     split = choose_split(split, in_order(reader.splits), path)
     dataset = Checker(reader, problems, need_images).dataset(split)
     if not dataset.images and not problems.errors:
@@ -44,31 +43,17 @@ def load_training_splits(path: str | Path) -> tuple[Dataset, Dataset]:
     """Checked (train, val) with no image in common.
 
     Training takes `train`, else `trainval`, else the only split besides `val` and `test`, without the
-    images that `val` or `test` also hold. Where that leaves no `val` of its own, a fifth is held out.
+    images that `val` or `test` also hold. Where there is no `val` of its own, a fifth is held out.
     """
-    path, problems = _absolute(path), Problems()
-    reader = open_dataset(path, problems)
-    splits = in_order(reader.splits)
-    choices = [name for name in ("train", "trainval") if name in splits][:1]
-    choices = choices or [name for name in splits if name not in ("val", "test")] or splits
+    path, reader, problems = _open(path)
+    choices = training_choices(in_order(reader.splits))
     if len(choices) > 1:
-        _report(path, problems)
-        raise UserError(f"{path} has the splits {', '.join(splits)}. Name the one to train on `train`.")
+        cause = "no split to train on; name one `train`, or give its label file or folder as the path"
+        problems.error(path, cause, ", ".join(choices))
+        raise _refusal(path, problems)
     checker = Checker(reader, problems)
-    train = checker.dataset(choices[0])
-    val = checker.dataset("val") if "val" in splits and train.split != "val" else None
-    if val is not None and not _unshared(train, [image.path for image in val.images]):
-        val = None  # it holds the whole training set
-    held_out = [image.path for image in val.images] if val else []
-    if "test" in splits and train.split != "test":
-        test = _test_images(path, reader, problems)
-        held_out += test if _unshared(train, test) else []
-    kept = _unshared(train, held_out)
-    for index in sorted(set(range(len(train.images))) - set(kept)) if train.split != "trainval" else ():
-        problems.warn(train.images[index].path, _LEAK)
-    train = train.subset(kept)
-    if not problems.errors and not any((~image.crowd).any() for image in train.images):
-        problems.error(path, "no objects to train on; see that the label files match the images", train.split)
+    train, has_val = _for_training(checker.dataset(choices[0]), path, reader, problems)
+    val = checker.dataset("val") if has_val else None
     _report(path, problems)
     if val is None or not val.images:
         whole = train.split
@@ -81,25 +66,43 @@ def load_training_splits(path: str | Path) -> tuple[Dataset, Dataset]:
     return train, val
 
 
-_LEAK = "image that is also in `val` or `test`; left out of training"
+def check_dataset(path: str | Path) -> tuple[list[Dataset], Problems]:
+    """Every split, as far as it can be read, and every problem that loading or training would meet."""
+    path, problems = _absolute(path), Problems()
+    reader = open_dataset(path, problems)
+    if reader is None:
+        return [], problems
+    checker = Checker(reader, problems)
+    datasets = {split: checker.dataset(split) for split in in_order(reader.splits)}
+    _for_training(datasets[training_choices(list(datasets))[0]], path, reader, problems)
+    return list(datasets.values()), problems
 
 
-def _test_images(path, reader, problems):
-    return [entry.path for entry in reader.read("test")]
+def _for_training(train: Dataset, path: Path, reader: Reader, problems: Problems) -> tuple[Dataset, bool]:
+    train, has_val = keep_apart(train, reader, problems)
+    if not problems.errors and all(image.crowd.all() for image in train.images):
+        problems.error(path, "no objects to train on; see that the label files match the images", train.split)
+    return train, has_val
 
 
-def _unshared(dataset: Dataset, others: Sequence[Path]) -> list[int]:
-    """The indices of the images that are none of `others`."""
-    paths = set(others)
-    return [index for index, image in enumerate(dataset.images) if image.path not in paths]
+def _open(path: str | Path) -> tuple[Path, Reader, Problems]:
+    path, problems = _absolute(path), Problems()
+    reader = open_dataset(path, problems)
+    if reader is None:
+        raise _refusal(path, problems)
+    return path, reader, problems
 
 
 def _absolute(path: str | Path) -> Path:
     return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 (`resolve` would follow links)
 
 
+def _refusal(path: Path, problems: Problems) -> UserError:
+    return UserError(f"The dataset {path} cannot be used.\n{describe(problems.errors, per_cause=20)}")
+
+
 def _report(path: Path, problems: Problems) -> None:
     if problems.errors:
-        raise UserError(f"The dataset {path} cannot be used.\n{describe(problems.errors, per_cause=20)}")
+        raise _refusal(path, problems)
     if problems.warnings:
         logger.warning("In the dataset %s:\n%s", path, describe(problems.warnings, per_cause=5))

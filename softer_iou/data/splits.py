@@ -26,6 +26,12 @@ def usual_name(name: str) -> str | None:
     return matches[-1].lastgroup if matches else None
 
 
+def plain_split(name: str) -> str | None:
+    """Like `usual_name`, for a name that says nothing more, except perhaps a year."""
+    match = _SPLIT_WORD.fullmatch(name.lower().rstrip("0123456789"))
+    return match.lastgroup if match else None
+
+
 def split_of(folder: Path, root: Path) -> str | None:
     """The split that the innermost folder with such a name, below `root`, stands for."""
     return next(filter(None, map(usual_name, reversed(folder.parts[len(root.parts) :]))), None)
@@ -62,7 +68,7 @@ def choose_split(wanted: str | None, splits: Sequence[str], path: Path) -> str:
     if wanted is None and len(splits) == 1:
         return splits[0]
     name = wanted or "val"
-    for candidate in (name, name.lower(), usual_name(name)):
+    for candidate in (name, name.lower(), plain_split(name)):
         if candidate in splits:
             return candidate
     raise UserError(f"{path} has no split {name!r}. Choose one with --split: {', '.join(splits)}.")

@@ -23,7 +23,7 @@ from softer_iou.data.labels import (
 )
 from softer_iou.data.problems import Problems
 from softer_iou.data.records import Format
-from softer_iou.data.splits import group_by_folder, name_splits, split_of
+from softer_iou.data.splits import group_by_folder, name_splits, plain_split, split_of
 
 VOC_CLASSES = (
     "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow", "diningtable",
@@ -50,12 +50,11 @@ class VocReader:
             for file in files
             if file.suffix.lower() == ".xml" and (annotation := _parse(file)) is not None
         }
-        self._lists = [
-            file
-            for file in files
-            if file.suffix.lower() == ".txt"
-            and "/".join(file.parts[-3:-1]).lower().endswith(("imagesets/main", "/imagesets"))
-        ]
+        texts = [file for file in files if file.suffix.lower() == ".txt"]
+        self._lists = {file: home for file in texts if (home := _home_of_list(file))}
+        self._lists = self._lists or {
+            file: root for file in texts if file.parent == root and plain_split(file.stem)
+        }
         self._images = _by_stem([file for file in files if is_image(file) and not _is_mask(file)])
 
     @property
@@ -70,20 +69,20 @@ class VocReader:
     def category_ids(self, split: str) -> tuple[int, ...]:
         return tuple(range(len(self.class_names)))
 
-    def read(self, split: str) -> list[LabelledImage]:
+    def read(self, split: str, problems: Problems) -> list[LabelledImage]:
         entries = []
         for file in self._members[split]:
             if file not in self._annotations:
-                self._problems.warn(file, NO_LABEL_FILE)
+                problems.warn(file, NO_LABEL_FILE)
                 entries.append(LabelledImage(file.stem, file, file))
                 continue
             annotation = self._annotations[file]
             for cause, detail in annotation.faults:
-                self._problems.error(file, cause, detail)
+                problems.error(file, cause, detail)
             images = self._images_of[file]
             if len(images) > 1:
                 cause = "label file that fits several images; remove or rename all but one"
-                self._problems.error(file, cause, ", ".join(map(str, images)))
+                problems.error(file, cause, ", ".join(map(str, images)))
             path = images[0] if images else file.with_suffix(".jpg")
             entries.append(
                 LabelledImage(path.stem, path, file, bool(images), annotation.size, annotation.labels)
@@ -94,9 +93,12 @@ class VocReader:
     def _images_of(self) -> dict[Path, list[Path]]:
         """The best-fitting images of each XML file. `<filename>` is often stale, so the stem comes first."""
         pairs = {}
+        claimed = {_key(file.stem) for file in self._annotations}
         for file, annotation in self._annotations.items():
             written = (path_parts(annotation.filename) or [""])[-1]
-            images = self._images.get(_key(file.stem)) or self._images.get(_key(written), [])
+            images = self._images.get(_key(file.stem), [])
+            if not images and _key(written) not in claimed:
+                images = self._images.get(_key(written), [])
             if images and (split := split_of(file.parent, self._root)):
                 images = [image for image in images if split_of(image.parent, self._root) in (split, None)]
             if len(images) > 1:
@@ -130,7 +132,7 @@ class VocReader:
         listed = {file for split in members.values() for file in split}
         for file in self._annotations:
             if file not in listed:
-                self._problems.warn(file, "label file that no list in ImageSets names; not used")
+                self._problems.warn(file, "label file that no split's list names; not used")
         return members
 
     def _listed_members(self, files: Sequence[Path]) -> dict[str, list[Path]]:
@@ -140,13 +142,16 @@ class VocReader:
         split_names = dict(zip(names, name_splits(names), strict=True))
         by_stem = _by_stem(files)
         members = defaultdict(list)
-        for listing in self._lists:
+        for listing, home in self._lists.items():
             if listing.stem not in split_names:
                 continue
-            home = listing.parents[2 if listing.parent.name.lower() == "main" else 1].parts
             for row, line in read_lines(listing, self._problems):
                 *folders, name = path_parts(line) or [line]
-                found = [file for file in by_stem.get(_key(name), []) if file.parts[: len(home)] == home]
+                found = [
+                    file
+                    for file in by_stem.get(_key(name), [])
+                    if file.parts[: len(home.parts)] == home.parts
+                ]
                 if len(found) > 1:
                     found = [file for file in found if set(folders) <= set(file.parts)] or found
                     found = [file for file in found if file.stem == name] or found
@@ -168,6 +173,12 @@ def _by_stem(files: Sequence[Path]) -> dict[str, list[Path]]:
     for file in files:
         index[_key(file.stem)].append(file)
     return index
+
+
+def _home_of_list(file: Path) -> Path | None:
+    """The folder whose images a list in `ImageSets` or `ImageSets/Main` names."""
+    folder = file.parent.parent if file.parent.name.lower() == "main" else file.parent
+    return folder.parent if folder.name.lower() == "imagesets" else None
 
 
 def _is_mask(image: Path) -> bool:
