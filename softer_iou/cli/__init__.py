@@ -5,8 +5,9 @@ inside `run`, so that `--help` answers at once.
 """
 
 import argparse
+import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from softer_iou.errors import UserError
@@ -33,10 +34,28 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = import_module(f"softer_iou.cli.{name.replace('-', '_')}")
     parser = argparse.ArgumentParser(prog=f"softer-iou {name}", description=COMMANDS[name])
     command.add_arguments(parser)
+    return guarded(name, command.run, parser.parse_intermixed_args(argv[1:]))
+
+
+class _StandardError(logging.Handler):
+    """Looks `sys.stderr` up for each line, so that lines go above a progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr, flush=True)
+
+
+def guarded(name: str, run: Callable[[argparse.Namespace], int | None], args: argparse.Namespace) -> int:
+    """Run a command with its log on standard error, and turn a user's mistake into one message."""
+    logger, handler = logging.getLogger("softer_iou"), _StandardError()
+    logger.setLevel(logging.INFO)
+    if not any(isinstance(each, _StandardError) for each in logger.handlers):  # one command may run another
+        logger.addHandler(handler)
     try:
-        return command.run(parser.parse_intermixed_args(argv[1:])) or 0
+        return run(args) or 0
     except (UserError, OSError) as error:
         print(f"softer-iou {name}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
+    finally:
+        logger.removeHandler(handler)

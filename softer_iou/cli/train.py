@@ -1,0 +1,72 @@
+"""`softer-iou train`: train a detector, or score a trained one."""
+
+import argparse
+import sys
+from functools import partial
+from pathlib import Path
+
+from softer_iou.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--config",
+        "--config-file",
+        required=True,
+        metavar="FILE",
+        help="a YAML file, or a shipped one's name",
+    )
+    add("--data", type=Path, metavar="PATH", help="a COCO, VOC or YOLO dataset, in place of DATASETS")
+    add("--output", metavar="DIR", help="the run's folder (default: OUTPUT_DIR)")
+    add("--weights", metavar="FILE", help="weights to start from, or to score")
+    add("--freeze-detector", action="store_true", help="train only the added heads, on a short schedule")
+    add("--resume", action="store_true", help="continue from the folder's last checkpoint")
+    add("--eval-only", action="store_true", help="score without training")
+    add("--split", metavar="NAME", help="the split to score (default: val, or the only one)")
+    add("--pipeline", metavar="SPEC", help='post-processing, such as "soft_nms | variance_vote | top(100)"')
+    add("--plugin", action="append", default=[], metavar="FILE", help="import your stages or datasets")
+    add("--num-gpus", type=int, default=1, metavar="N", help="processes on this machine")
+    add("overrides", nargs="*", metavar="KEY VALUE", help="config settings")
+
+
+def run(args: argparse.Namespace) -> int:
+    from softer_iou.engine import jobs, launch, run_folder
+    from softer_iou.engine.config import find_config, load_config
+    from softer_iou.engine.hardware import keep_freed_memory
+    from softer_iou.postprocess import load_plugin
+
+    if args.eval_only and args.freeze_detector:
+        raise UserError("--freeze-detector trains, and --eval-only does not: give one of them")
+    for plugin in args.plugin:
+        load_plugin(plugin)
+    flags = {
+        "MODEL.SOFTER_IOU.DATA": args.data and str(args.data.expanduser().resolve()),
+        "MODEL.SOFTER_IOU.PIPELINE": args.pipeline,
+        "MODEL.WEIGHTS": args.weights,
+        "OUTPUT_DIR": args.output,
+    }
+    overrides = args.overrides + [word for pair in flags.items() if pair[1] for word in pair]
+    config = find_config(args.config)
+    cfg = load_config(config, overrides, training=not args.eval_only, freeze_detector=args.freeze_detector)
+    if args.num_gpus > 1 and not launch.is_launched():
+        return launch.spawn(_worker, args, cfg, args.num_gpus)
+
+    if not args.eval_only:
+        job = partial(jobs.train, cfg, args.resume, args.split)
+    elif "MODEL.WEIGHTS" in overrides and not args.resume:
+        job = partial(jobs.evaluate_only, cfg, cfg.MODEL.WEIGHTS, args.split)
+    else:
+        job = partial(
+            jobs.evaluate_only, cfg, run_folder.trained_weights(config, cfg, args.resume), args.split
+        )
+    keep_freed_memory()
+    launch.run_in_group(cfg, job)
+    return 0
+
+
+def _worker(args: argparse.Namespace) -> None:
+    from softer_iou.cli import guarded
+
+    if status := guarded("train", run, args):
+        sys.exit(status)

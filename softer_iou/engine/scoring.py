@@ -1,0 +1,68 @@
+"""Evaluating a detector on a dataset, on one process or many."""
+
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from detectron2.utils import comm
+
+from softer_iou.data import Dataset
+from softer_iou.engine.detector import Detector, Pass
+from softer_iou.engine.masks import encode_shapes, score_shapes
+from softer_iou.evaluation import evaluate, print_metrics, write_results
+from softer_iou.files import write_text
+from softer_iou.modeling.config import stock_pipeline_spec
+from softer_iou.postprocess import Detections, Pipeline
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+def map_images(detector: Detector, dataset: Dataset, function: Callable[[Pass], T]) -> list[T]:
+    """`function` of every image's pass, in the dataset's order, on the first process; [] on the others."""
+    rank, processes = comm.get_rank(), comm.get_world_size()
+    shares = comm.gather([function(seen) for seen in detector.run(dataset.images[rank::processes])])
+    return [shares[i % processes][i // processes] for i in range(len(dataset.images))] if shares else []
+
+
+def join_images(per_image: list[Detections]) -> Detections:
+    """One container in which `images` is each part's place in the list."""
+    return Detections.cat([part.replace(images=part.images + index) for index, part in enumerate(per_image)])
+
+
+def score(detector: Detector, dataset: Dataset, folder: Path) -> dict[str, Any]:
+    """Print the metrics of the detector's pipeline, beside plain NMS's AP, and write them and the results."""
+    dataset = dataset.with_classes(detector.class_names)
+    pipeline, baseline = detector.heads.pipeline, Pipeline(stock_pipeline_spec(detector.cfg))
+    has_shapes = detector.cfg.MODEL.MASK_ON or detector.cfg.MODEL.KEYPOINT_ON
+
+    def finish(seen: Pass) -> tuple[Detections, Detections, list[dict[str, Any]]]:
+        final = pipeline(seen.candidates, seen.context)
+        shapes = encode_shapes(detector.masks_and_keypoints(seen, final)) if has_shapes else []
+        return (
+            final.replace(voters=None).to("cpu"),
+            baseline(seen.candidates).replace(voters=None).to("cpu"),
+            shapes,
+        )
+
+    logger.info("Scoring %d images of %s with: %s", len(dataset.images), dataset.split, pipeline)
+    results = map_images(detector, dataset, finish)
+    if not results:
+        return {}
+    final, plain, shapes = (list(column) for column in zip(*results, strict=True))
+    detections = join_images(final)
+    write_results(folder / "coco_instances_results.json", detections, dataset)
+    metrics = evaluate(detections, dataset)
+    print_metrics(metrics)
+    if has_shapes:
+        metrics |= score_shapes(shapes, dataset, folder, detector.cfg.TEST.KEYPOINT_OKS_SIGMAS)
+    metrics |= {"split": dataset.split, "pipeline": str(pipeline)}
+    if str(baseline) != str(pipeline):
+        metrics["nms_AP"] = evaluate(join_images(plain), dataset)["AP"]
+        gain = metrics["AP"] - metrics["nms_AP"]
+        logger.info("AP %.1f, against %.1f with plain NMS (%+.1f).", metrics["AP"], metrics["nms_AP"], gain)
+    write_text(folder / "metrics.json", json.dumps(metrics, indent=2))
+    return metrics

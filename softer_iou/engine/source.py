@@ -1,0 +1,49 @@
+"""A Detectron2 model as a source of candidates for the ablation."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from softer_iou.ablation.source import Batch
+from softer_iou.data import Dataset
+from softer_iou.engine.config import find_config, flatten, load_config, raise_detection_cap
+from softer_iou.engine.detector import Detector
+from softer_iou.engine.run_folder import trained_weights
+
+# Settings that act after the candidates, or in training only.
+_NOT_SHAPING = tuple(f"MODEL.SOFTER_IOU.{key}" for key in ("PIPELINE", "SCORE_THRESHOLD", "DATA", "SOLVER"))
+
+
+class DetectorSource:
+    """One of our runs, or a stock config and checkpoint. `weights` defaults to the config's own."""
+
+    def __init__(
+        self, config: Path, weights: Path | None, dataset_classes: Sequence[str] | None, cap: int = 100
+    ) -> None:
+        config = find_config(config)
+        cfg = load_config(config)
+        raise_detection_cap(cfg, cap)
+        location = str(weights or trained_weights(config, cfg))
+        location = location if "://" in location else str(Path(location).resolve())
+        self.detector = Detector.load(cfg, location, dataset_classes)
+        self.class_names = self.detector.class_names
+        self.available: frozenset[str] = self.detector.heads.available
+        self.pipeline = str(self.detector.heads.pipeline)
+        self.data: str = cfg.MODEL.SOFTER_IOU.DATA
+
+        digest = hashlib.sha256(str(self.detector.dtype).encode())
+        for key, value in sorted(flatten(self.detector.cfg)):
+            if key.startswith(("MODEL.", "INPUT.")) and not key.startswith((*_NOT_SHAPING, "MODEL.WEIGHTS")):
+                digest.update(f"{key}={value}".encode())
+        for tensor in self.detector.model.state_dict().values():
+            digest.update(tensor.cpu().numpy().tobytes())
+        self.fingerprint = digest.hexdigest()
+
+    def run(self, dataset: Dataset) -> Iterator[Batch]:
+        for index, seen in enumerate(self.detector.run(dataset.images)):
+            yield Batch(index, 1, seen.candidates, seen.context, seen.network_seconds, seen.iou_head_seconds)
+
+    def config_yaml(self, pipeline: str, score_threshold: float) -> str:
+        cfg = self.detector.cfg.clone()
+        cfg.MODEL.SOFTER_IOU.PIPELINE, cfg.MODEL.SOFTER_IOU.SCORE_THRESHOLD = pipeline, float(score_threshold)
+        return cfg.dump()

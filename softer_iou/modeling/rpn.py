@@ -1,0 +1,38 @@
+"""A region proposal network that decodes only its best anchors and suppresses with our NMS."""
+
+import torch
+from detectron2.modeling import PROPOSAL_GENERATOR_REGISTRY
+from detectron2.modeling.proposal_generator import RPN
+from detectron2.structures import Boxes, Instances
+from torch import Tensor
+
+from softer_iou import ops
+from softer_iou.modeling.candidates import ImageSizes
+from softer_iou.modeling.geometry import clip, sides
+from softer_iou.modeling.pooler import image_indices
+
+
+@PROPOSAL_GENERATOR_REGISTRY.register()
+class SofterRPN(RPN):
+    """The stock RPN's weights and proposals. Non-finite ones are dropped: the losses report a divergence."""
+
+    @torch.no_grad()
+    def predict_proposals(
+        self, anchors: list[Boxes], logits: list[Tensor], deltas: list[Tensor], image_sizes: ImageSizes
+    ) -> list[Instances]:
+        results = []
+        for image, size in enumerate(image_sizes):
+            best = [
+                level[image].topk(min(level.shape[1], self.pre_nms_topk[self.training])) for level in logits
+            ]
+            scores, rows = torch.cat([b.values for b in best]).float(), [b.indices for b in best]
+            raw = self.box2box_transform.apply_deltas(
+                torch.cat([level[image, r] for level, r in zip(deltas, rows, strict=True)]),
+                torch.cat([level.tensor[r] for level, r in zip(anchors, rows, strict=True)]),
+            )
+            boxes = clip(raw, raw.new_tensor(size[::-1]))
+            valid = ((sides(boxes) > self.min_box_size) & raw.isfinite()).all(1) & scores.isfinite()
+            boxes, scores, levels = boxes[valid], scores[valid], image_indices(rows)[valid]
+            keep = ops.nms(boxes, scores, self.nms_thresh, levels)[: self.post_nms_topk[self.training]]
+            results.append(Instances(size, proposal_boxes=Boxes(boxes[keep]), objectness_logits=scores[keep]))
+        return results
