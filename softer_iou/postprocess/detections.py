@@ -111,7 +111,7 @@ class Detections:
 
     @classmethod
     def cat(cls, parts: Sequence[Detections]) -> Detections:
-        """The rows of all `parts`, which must have the same fields. `images` is not renumbered; `voters` is dropped."""
+        """The rows of all `parts`, which must have the same fields. `images` stays; `voters` is dropped."""
         if not parts:
             return cls([], [], [])
         if len(kinds := {part.fields for part in parts}) > 1:
@@ -136,6 +136,13 @@ class Detections:
         result = _assemble(vars(self))
         result._set(fields, len(self), self.boxes.device)
         return result
+
+    def with_voters(self, agnostic: bool) -> Detections:
+        """A copy whose `voters` are these rows."""
+        voters = Voters(
+            self.boxes, self.scores, None if agnostic else self.classes, self.images, self.box_std
+        )
+        return _assemble(vars(self) | {"voters": voters})
 
     def to(self, device: torch.device | str) -> Detections:
         """The same rows on `device`, moved in one transfer."""

@@ -7,7 +7,7 @@ import torch
 from softer_iou.errors import UserError
 from softer_iou.ops.inputs import check_size
 from softer_iou.postprocess.context import Context
-from softer_iou.postprocess.detections import Detections, Voters
+from softer_iou.postprocess.detections import Detections
 from softer_iou.postprocess.parser import Step, parse
 from softer_iou.postprocess.stages import best_first
 
@@ -92,11 +92,9 @@ class Pipeline:
 
 
 def _run(step: Step, detections: Detections, context: Context | None) -> Detections:
+    if step.stage.suppresses and detections.voters is None:
+        detections = detections.with_voters(agnostic=bool(step.setting("agnostic")))
     stage, voters = step.stage, detections.voters
-    if stage.suppresses and voters is None:
-        classes = None if step.setting("agnostic") else detections.classes
-        voters = Voters(detections.boxes, detections.scores, classes, detections.images, detections.box_std)
-        detections = detections.replace(voters=voters)
     settings = step.settings | {"context": context} if "context" in stage.needs else step.settings
     result = stage.function(detections, **settings)
     if not isinstance(result, Detections):

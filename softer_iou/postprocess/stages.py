@@ -1,48 +1,202 @@
-"""The built-in stages."""
+"""The built-in stages. The operators in `softer_iou.ops` hold the formulas."""
 
 from functools import partial
+from typing import Any, cast
 
 import torch
+from torch import Tensor
 
 from softer_iou import ops
+from softer_iou.errors import UserError
+from softer_iou.ops.host import move
 from softer_iou.ops.settings import check_settings
-from softer_iou.postprocess.detections import Detections
+from softer_iou.postprocess.context import Context
+from softer_iou.postprocess.detections import Detections, Voters
 from softer_iou.postprocess.registry import register_stage
 
 built_in = partial(register_stage, check=check_settings)
+suppressor = partial(built_in, suppresses=True, stops_early=True)
 
 
-def best_first(detections: Detections, k: int | None = None) -> Detections:
+def best_first(d: Detections, k: int | None = None) -> Detections:
     """The finite rows by image and then by score, at most `k` an image."""
-    order = ops.rank(detections.boxes, detections.scores, detections.images, k)
-    return detections if torch.equal(order, torch.arange(len(detections))) else detections[order]
+    order = ops.rank(d.boxes, d.scores, d.images, k)
+    return d if torch.equal(order, torch.arange(len(d), device=order.device)) else d[order]
 
 
 @built_in()
-def threshold(detections: Detections, min_score: float = 0.05) -> Detections:
-    """Drop rows whose score is under `min_score`."""
-    return detections[detections.scores >= min_score]
+def threshold(d: Detections, min_score: float = 0.05) -> Detections:
+    """Drop the rows whose score is under `min_score`."""
+    return d[d.scores >= min_score]
 
 
 @built_in()
-def top(detections: Detections, k: int = 100) -> Detections:
+def top(d: Detections, k: int = 100) -> Detections:
     """Keep the best `k` rows of each image."""
-    return best_first(detections, k)
+    return best_first(d, k)
 
 
-@built_in(suppresses=True, stops_early=True)
+@built_in(needs=["pred_iou"])
+def rescore(d: Detections, iou_power: float = 2) -> Detections:
+    """Multiply the score by the predicted IoU to the power `iou_power`."""
+    return d.replace(scores=d.scores * _power(cast(Tensor, d.pred_iou).clamp(min=0), iou_power))
+
+
+@built_in(needs=["next_boxes"])
+def regress(d: Detections) -> Detections:
+    """Take the second regression of each box, with its σ and predicted IoU where it has them."""
+    changes = {"boxes": d.next_boxes, "box_std": d.next_std, "pred_iou": d.next_iou}
+    return d.replace(**{name: value for name, value in changes.items() if value is not None})
+
+
+@built_in(needs=["box_std"], per_row=True)
+def calibrate(d: Detections, scale: float = 1.0, power: float = 1.0) -> Detections:
+    """σ becomes scale · size · (σ / size)^power, size being the box's width or height."""
+    std = cast(Tensor, d.box_std)
+    size = (d.boxes[:, 2:] - d.boxes[:, :2]).repeat(1, 2)
+    if power != 1:
+        std = torch.where(size > 0, size * _power(std / size, power), std)
+    return d.replace(box_std=scale * std)
+
+
+@suppressor()
 def nms(
-    detections: Detections,
+    d: Detections,
     iou_threshold: float = 0.5,
     agnostic: bool = False,
     overlap: str = "iou",
     max_output: int | None = None,
 ) -> Detections:
     """Greedy NMS."""
-    d = detections
-    classes = None if agnostic else d.classes
-    return d[
-        ops.nms(
-            d.boxes, d.scores, iou_threshold, classes, images=d.images, max_output=max_output, overlap=overlap
+    return d[ops.nms(d.boxes, d.scores, iou_threshold, **_shared(d, agnostic, overlap, max_output))]
+
+
+@suppressor(needs=["pred_iou"])
+def iou_guided_nms(
+    d: Detections,
+    iou_threshold: float = 0.5,
+    agnostic: bool = False,
+    overlap: str = "iou",
+    max_output: int | None = None,
+) -> Detections:
+    """Greedy NMS by predicted IoU; a kept box takes the best score of those that it removes."""
+    shared = _shared(d, agnostic, overlap, max_output)
+    keep, scores = ops.iou_guided_nms(d.boxes, d.scores, cast(Tensor, d.pred_iou), iou_threshold, **shared)
+    return d[keep].replace(scores=scores)
+
+
+def _register_decaying(operator: Any, description: str) -> Any:
+    """Soft-NMS and Matrix NMS take the same settings."""
+
+    def stage(
+        d: Detections,
+        method: str = "gaussian",
+        sigma: float = 0.5,
+        iou_threshold: float = 0.3,
+        min_score: float = 0.001,
+        agnostic: bool = False,
+        overlap: str = "iou",
+        max_output: int | None = None,
+        b: float = 5.0,
+        c: float = 4.0,
+    ) -> Detections:
+        shared = _shared(d, agnostic, overlap, max_output)
+        keep, scores = operator(
+            d.boxes, d.scores, method, sigma, iou_threshold, min_score, b=b, c=c, **shared
         )
-    ]
+        return d[keep].replace(scores=scores)
+
+    stage.__doc__ = description
+    return suppressor(operator.__name__)(stage)
+
+
+soft_nms = _register_decaying(ops.soft_nms, "Lower the scores of overlapping boxes, pick by pick.")
+matrix_nms = _register_decaying(ops.matrix_nms, "Lower the scores of overlapping boxes, all at once.")
+
+
+@suppressor(needs=["box_std"])
+def softer_nms(
+    d: Detections,
+    vote_threshold: float = 0.7,
+    method: str = "gaussian",
+    sigma: float = 0.5,
+    iou_threshold: float = 0.3,
+    min_score: float = 0.001,
+    agnostic: bool = False,
+    overlap: str = "iou",
+    max_output: int | None = None,
+    b: float = 5.0,
+    c: float = 4.0,
+) -> Detections:
+    """Soft-NMS, then the 1/σ² mean of the voters whose IoU is above `vote_threshold`."""
+    d = d if d.voters else d.with_voters(agnostic)
+    kept = soft_nms(d, method, sigma, iou_threshold, min_score, agnostic, overlap, max_output, b, c)
+    return _vote(kept, use_std=True, sigma_t=None, vote_threshold=vote_threshold)
+
+
+@built_in(needs=["box_std"], per_row=True)
+def variance_vote(d: Detections, sigma_t: float = 0.02, score_power: float = 0) -> Detections:
+    """Move each box to the mean of its voters, weighted by closeness and 1/σ²."""
+    return _vote(d, use_std=True, sigma_t=sigma_t, score_power=score_power)
+
+
+@built_in(per_row=True)
+def score_vote(d: Detections, sigma_t: float = 0.025) -> Detections:
+    """Move each box to the mean of its voters, weighted by closeness and score."""
+    return _vote(d, use_std=False, sigma_t=sigma_t, score_power=1)
+
+
+@built_in(needs=["context"])
+def refine(
+    d: Detections, steps: int = 5, step_size: float = 2, top: int = 100, *, context: Context
+) -> Detections:
+    """Move the best `top` boxes of each image uphill on the predicted IoU."""
+    chosen = ops.rank(d.boxes, d.scores, d.images, top)
+    device = context.input_scale.device
+    start, classes, images = move([d.boxes[chosen], d.classes[chosen], d.images[chosen]], device)
+
+    def predict_iou(boxes: Tensor, rows: Tensor) -> Tensor:
+        return context.predict_iou(boxes, classes[rows], images[rows], start[rows])
+
+    scale, bounds = context.input_scale[images], context.image_sizes.to(device)[images]
+    boxes, q = move(
+        ops.refine(start, predict_iou, steps, step_size, scale=scale, bounds=bounds), d.boxes.device
+    )
+    pred_iou = None if d.pred_iou is None else d.pred_iou.index_copy(0, chosen, q.to(d.pred_iou.dtype))
+    return d.replace(boxes=d.boxes.index_copy(0, chosen, boxes), pred_iou=pred_iou)
+
+
+def _shared(d: Detections, agnostic: bool, overlap: str, max_output: int | None) -> dict[str, Any]:
+    """The arguments that every suppression operator takes."""
+    return {
+        "classes": None if agnostic else d.classes,
+        "images": d.images,
+        "overlap": overlap,
+        "max_output": max_output,
+    }
+
+
+def _vote(d: Detections, use_std: bool, **weighting: Any) -> Detections:
+    """With no suppressor before it, the rows vote on each other."""
+    voters = cast(Voters, d.voters or d.with_voters(agnostic=False).voters)
+    if use_std and voters.box_std is None:
+        raise UserError(
+            "the voters have no σ: put the stage that provides box_std before the first suppressor"
+        )
+    boxes = ops.vote(
+        d.boxes,
+        voters.boxes,
+        voters.scores,
+        voters.box_std if use_std else None,
+        classes=None if voters.classes is None else d.classes,
+        voter_classes=voters.classes,
+        images=d.images,
+        voter_images=voters.images,
+        **weighting,
+    )
+    return d.replace(boxes=boxes)
+
+
+def _power(values: Tensor, exponent: float) -> Tensor:
+    """Torch rounds the tail of a float32 tensor unlike its body, which would tie a row to its place."""
+    return values * values if exponent == 2 else values.double().pow(exponent).to(values.dtype)

@@ -1,0 +1,36 @@
+"""Compiling a kernel once, and keeping it on disk."""
+
+import logging
+import zlib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from numba import njit
+
+_SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+
+# A small function that becomes part of the kernels that call it.
+inline = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile `function` on first use and cache it: beside its file, or else in the user's cache folder."""
+    # Numba watches only the function's own file, so a change to a callee elsewhere would go unnoticed.
+    # The name is part of the cache key.
+    function.__qualname__ += f"_{_SOURCES:08x}"
+    compiled = njit(error_model="numpy", nogil=True, no_cfunc_wrapper=True)(function)
+    try:
+        compiled.enable_caching()
+    except RuntimeError:
+        _warn_uncached()
+    return compiled
+
+
+@cache
+def _warn_uncached() -> None:
+    logging.getLogger(__name__).warning(
+        "Neither the package folder nor the home folder is writable, so every process compiles its kernels"
+        " anew. Set NUMBA_CACHE_DIR to a writable folder to keep them."
+    )
