@@ -1,0 +1,1 @@
+"""Comparing and tuning post-processors on stored candidates, and the report of it."""

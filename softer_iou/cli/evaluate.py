@@ -1,0 +1,24 @@
+"""`softer-iou evaluate`: score a COCO results file against a dataset."""
+
+import argparse
+import json
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("results", type=Path, metavar="RESULTS.json", help="detections, as COCO results")
+    parser.add_argument("--data", type=Path, required=True, metavar="PATH", help="the labelled dataset")
+    parser.add_argument("--split", metavar="NAME", help="the split to score (default: val, or the only one)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object in place of the table")
+
+
+def run(args: argparse.Namespace) -> None:
+    from softer_iou.data import load_dataset
+    from softer_iou.evaluation import evaluate, print_metrics, read_results
+
+    dataset = load_dataset(args.data, args.split, need_images=False)
+    metrics = evaluate(read_results(args.results, dataset), dataset)
+    if args.json:
+        print(json.dumps(metrics, indent=2))
+    else:
+        print_metrics(metrics)

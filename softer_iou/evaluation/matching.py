@@ -1,0 +1,177 @@
+"""COCO's matching, kept per detection, so that AP can be recomputed under any weighting of the images."""
+
+from dataclasses import dataclass
+
+import numba
+import numpy as np
+
+from softer_iou.evaluation.coco import AREA_RANGES, IOU_THRESHOLDS, METRICS, RECALLS
+from softer_iou.evaluation.truth import Ranked, Truth, overlap
+from softer_iou.postprocess import Detections
+
+FALSE, IGNORED = -1, -2
+
+
+@numba.njit(cache=True)
+def _match(
+    boxes: np.ndarray,
+    spans: np.ndarray,
+    dropped: np.ndarray,
+    outside: np.ndarray,
+    gt_boxes: np.ndarray,
+    gt_regions: np.ndarray,
+    gt_ignored: np.ndarray,
+    thresholds: np.ndarray,
+) -> np.ndarray:
+    objects = np.full((len(thresholds), len(boxes)), IGNORED, np.int32)
+    taken = np.zeros((len(thresholds), len(gt_boxes)), np.bool_)
+    near, ious = np.empty(len(gt_boxes), np.int64), np.empty(len(gt_boxes))
+    for i in np.flatnonzero(~dropped):
+        count = 0
+        for row in range(spans[i, 0], spans[i, 1]):
+            iou = overlap(boxes[i], gt_boxes[row], gt_regions[row])
+            if iou >= thresholds[0]:
+                near[count], ious[count] = row, iou
+                count += 1
+        for t in range(len(thresholds)):
+            best, best_key = -1, (False, 0.0)
+            for j in range(count):
+                row = near[j]
+                key = (not gt_ignored[row], ious[j])  # an object that counts comes before any that does not
+                if ious[j] >= thresholds[t] and (gt_regions[row] or not taken[t, row]) and key >= best_key:
+                    best, best_key = row, key
+            if best >= 0:
+                taken[t, best] = True
+                if not gt_ignored[best]:
+                    objects[t, i] = best
+            elif not outside[i]:
+                objects[t, i] = FALSE
+    return objects
+
+
+@numba.njit(cache=True)
+def _class_ap(
+    objects: np.ndarray, images: np.ndarray, gt_images: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    result = np.full(len(weights), np.nan)
+    # Precision only matters at hits, so false detections are counted once for all the thresholds.
+    events = [np.flatnonzero(objects[t] != FALSE) for t in range(len(objects))]
+    seen, best = np.empty(len(images), np.int64), np.empty(len(RECALLS))
+    for draw in range(len(weights)):
+        weight = weights[draw]
+        positives, total, area = 0, 0, 0.0
+        for image in gt_images:
+            positives += weight[image]
+        if positives == 0:
+            continue
+        for i in range(len(images)):
+            total += weight[images[i]]
+            seen[i] = total
+        for t in range(len(objects)):
+            best[:] = 0
+            hits, ignored, point = 0, 0, 0
+            for i in events[t]:
+                if objects[t, i] == IGNORED:
+                    ignored += weight[images[i]]
+                elif weight[images[i]]:
+                    hits += weight[images[i]]
+                    while point + 1 < len(RECALLS) and RECALLS[point + 1] <= hits / positives:
+                        point += 1
+                    best[point] = max(best[point], hits / (seen[i] - ignored))
+            envelope = 0.0
+            for k in range(point, -1, -1):
+                envelope = max(envelope, best[k])
+                area += envelope
+        result[draw] = 100 * area / (len(RECALLS) * len(objects))
+    return result
+
+
+def resample(num_images: int, draws: int, seed: int = 0) -> np.ndarray:
+    """Image weights for `Matches.ap`: a row of ones, then `draws` bootstrap samples."""
+    rng = np.random.default_rng(seed)
+    weights = np.ones((1 + draws, num_images), np.uint8)
+    for row in weights[1:]:
+        row[:] = np.bincount(rng.integers(num_images, size=num_images), minlength=num_images)
+    return weights
+
+
+@dataclass(frozen=True)
+class Matches:
+    """Which object each detection found, at each IoU threshold of one metric."""
+
+    truth: Truth
+    ranked: Ranked
+    objects: np.ndarray  # (thresholds, detections): a row of `truth`, FALSE or IGNORED
+    wanted: np.ndarray  # the rows of `truth` that count
+
+    @classmethod
+    def of(cls, detections: Detections, truth: Truth, metric: str = "AP") -> "Matches":
+        """Match as the COCO metric of that name does."""
+        ious, area = METRICS[metric]
+        low, high = AREA_RANGES[area]
+        ranked = truth.rank(detections)
+        areas = (ranked.boxes[:, 2:] - ranked.boxes[:, :2]).prod(axis=1)
+        ignored = truth.ignored | (truth.areas < low) | (truth.areas > high)
+        groups = ranked.images * truth.num_classes + ranked.classes
+        dropped = np.zeros(len(groups), bool)
+        if np.bincount(ranked.images, minlength=1).max() > truth.cap:
+            order = np.argsort(groups, kind="stable")
+            dropped[order[truth.cap :]] = groups[order[truth.cap :]] == groups[order[: -truth.cap]]
+        outside = (areas < low) | (areas > high)
+        objects = _match(
+            ranked.boxes,
+            ranked.spans,
+            dropped,
+            outside,
+            truth.boxes,
+            truth.ignored,
+            ignored,
+            IOU_THRESHOLDS[ious],
+        )
+        return cls(truth, ranked, objects, ~ignored)
+
+    def ap(self, weights: np.ndarray) -> np.ndarray:
+        """The metric, from 0 to 100, for each row of `weights`: how many times each image counts.
+
+        NaN for a row whose images hold no object.
+        """
+        total, classes = np.zeros(len(weights)), np.zeros(len(weights))
+        starts = np.searchsorted(self.ranked.classes, np.arange(self.truth.num_classes + 1))
+        gt_classes, gt_images = self.truth.classes[self.wanted], self.truth.images[self.wanted]
+        for index in np.unique(gt_classes):
+            rows = slice(starts[index], starts[index + 1])
+            objects = np.ascontiguousarray(self.objects[:, rows])
+            ap = _class_ap(objects, self.ranked.images[rows], gt_images[gt_classes == index], weights)
+            total += np.nan_to_num(ap)
+            classes += ~np.isnan(ap)
+        return np.divide(total, classes, out=np.full_like(total, np.nan), where=classes > 0)
+
+    def best_threshold(self) -> float:
+        """The score threshold with the best F1 at the first IoU threshold, over all classes together.
+
+        It lies midway between two scores, so that `>` and `>=` agree and rounding does no harm.
+        """
+        counted = np.flatnonzero(self.objects[0] != IGNORED)
+        order = counted[np.argsort(-self.ranked.scores[counted], kind="stable")]
+        scores = np.append(self.ranked.scores[order], 0.0)
+        f1 = np.cumsum(self.objects[0, order] >= 0) / (np.arange(1, len(order) + 1) + self.wanted.sum())
+        cuts = np.flatnonzero(scores[:-1] > scores[1:])
+        if not len(cuts):
+            return 0.0
+        cut = cuts[f1[cuts].argmax()]
+        return float(scores[cut : cut + 2].mean())
+
+    def at_threshold(self, threshold: float) -> dict[str, float]:
+        """Precision, recall and F1, from 0 to 100, of the detections that score above `threshold`."""
+        kept = self.objects[0, self.ranked.scores > threshold]
+        hits, made, wanted = int((kept >= 0).sum()), int((kept != IGNORED).sum()), int(self.wanted.sum())
+        return {
+            "precision": 100 * hits / max(made, 1),
+            "recall": 100 * hits / max(wanted, 1),
+            "f1": 200 * hits / max(made + wanted, 1),
+        }
+
+    def net_hits(self, threshold: float) -> np.ndarray:
+        """For each image, hits minus false detections above `threshold`, averaged over IoU thresholds."""
+        net = ((self.objects >= 0).astype(np.int8) - (self.objects == FALSE)).mean(axis=0)
+        return np.bincount(self.ranked.images, net * (self.ranked.scores > threshold), self.truth.num_images)

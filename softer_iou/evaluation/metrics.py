@@ -1,0 +1,57 @@
+"""All the metrics of one result, and their table."""
+
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from softer_iou.data import Dataset
+from softer_iou.evaluation.coco import METRICS, CocoEvaluator, mean_percent, summarize
+from softer_iou.evaluation.truth import Truth
+from softer_iou.evaluation.voc import VOC_METRICS, voc_ap
+from softer_iou.postprocess import Detections
+
+_HEADINGS = {"VOC_AP_11point": "VOC 11-pt", "VOC_AP_area": "VOC area"}
+
+
+def evaluate(detections: Detections, dataset: Dataset) -> dict[str, Any]:
+    """Score `detections`, whose `images` index `dataset.images` and whose `classes` index its classes.
+
+    Returns AP, AP50, AP75, AP90, APs, APm and APl from 0 to 100, and on VOC data the devkit's
+    VOC_AP_11point and VOC_AP_area; `per_class`, the same by class name; and `max_detections`, the cap per
+    image and class of the COCO metrics. A metric is None where there is no labelled object to find.
+    """
+    truth = Truth(dataset)
+    precision = CocoEvaluator(truth).precision(detections)
+    overall = summarize(precision)
+    per_class = [summarize(precision[:, :, index]) for index in range(truth.num_classes)]
+    if dataset.format == "voc":
+        for name, by_class in zip(VOC_METRICS, voc_ap(detections, truth).T, strict=True):
+            overall[name] = mean_percent(by_class)
+            for metrics, value in zip(per_class, by_class, strict=True):
+                metrics[name] = mean_percent(np.array([value]))
+    return {
+        **overall,
+        "max_detections": truth.cap,
+        "per_class": dict(zip(dataset.class_names, per_class, strict=True)),
+    }
+
+
+def format_ap(value: float | None) -> str:
+    """A metric to one decimal, or a dash where it does not exist."""
+    return "-" if value is None else f"{value:.1f}"
+
+
+def print_metrics(metrics: dict[str, Any]) -> None:
+    """Print the result of `evaluate` as a table, with the mean over classes last."""
+    names = [name for name in (*METRICS, *VOC_METRICS) if name in metrics]
+    table = Table(box=None, pad_edge=False)
+    table.add_column("class", overflow="fold")
+    for name in names:
+        table.add_column(_HEADINGS.get(name, name), justify="right", no_wrap=True)
+    for label, values in metrics["per_class"].items():
+        table.add_row(Text(label), *(format_ap(values[name]) for name in names))
+    table.add_row("all classes", *(format_ap(metrics[name]) for name in names), style="bold")
+    Console().print(table)

@@ -1,0 +1,149 @@
+"""The COCO results file: a JSON list with one entry per detection."""
+
+import json
+from array import array
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from softer_iou.data import Dataset
+from softer_iou.errors import UserError
+from softer_iou.evaluation.align import align, locate_images
+from softer_iou.evaluation.coco import to_xywh
+from softer_iou.files import atomic_write
+from softer_iou.postprocess import Detections
+from softer_iou.postprocess.candidates_file import Candidates
+
+# Each numeric key of an entry: its field in Detections, and how many numbers it holds.
+_NUMBERS = {
+    "bbox": ("boxes", 4),
+    "score": ("scores", 1),
+    "class_score": ("class_scores", 1),
+    "pred_iou": ("pred_iou", 1),
+    "box_std": ("box_std", 4),
+}
+_EXAMPLE = '[{"image_id": 1, "category_id": 3, "bbox": [x, y, width, height], "score": 0.9}, ...]'
+_ROWS_AT_ONCE = 10_000
+_TAKEN = object()
+
+
+def write_results(path: str | Path, detections: Detections, dataset: Dataset) -> None:
+    """Write `detections` under the dataset's own image and category ids, unrounded.
+
+    Beside COCO's keys, an entry has `category_name` and `class_score`, and `pred_iou` and `box_std`
+    (of x1, y1, x2, y2, in pixels) where the detections have them.
+    """
+    with atomic_write(path) as file:
+        file.write(b"[")
+        for start in range(0, len(detections), _ROWS_AT_ONCE):
+            part = detections[torch.arange(start, min(start + _ROWS_AT_ONCE, len(detections)))].to("cpu")
+            columns = {
+                "image_id": [dataset.images[index].id for index in part.images.tolist()],
+                "category_id": [dataset.category_ids[index] for index in part.classes.tolist()],
+                "category_name": [dataset.class_names[index] for index in part.classes.tolist()],
+            }
+            for key, (name, _) in _NUMBERS.items():
+                if (column := getattr(part, name)) is not None:
+                    values = column.detach().double().numpy()
+                    columns[key] = (to_xywh(values) if key == "bbox" else values).tolist()
+            entries = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+            file.write((("," if start else "") + ",".join(f"\n{json.dumps(e)}" for e in entries)).encode())
+        file.write(b"\n]\n")
+
+
+def read_results(path: str | Path, dataset: Dataset) -> Detections:
+    """Read a results file as detections that index `dataset`'s images and classes.
+
+    Classes match by `category_name` where every entry has one, and otherwise by `category_id`. Raises
+    UserError for a malformed file, and for an image or class that the dataset does not have.
+    """
+    candidates = parse_results(path)
+    found = locate_images(candidates, dataset)
+    if unknown := [candidates.image_ids[index] for index in np.flatnonzero(found < 0)]:
+        raise UserError(
+            f"{len(unknown)} of the {len(found)} images in {path} are not in the split {dataset.split!r}, "
+            f"such as {unknown[0]!r}; the split's ids look like {dataset.images[0].id!r}. "
+            "Name the split that these results are for with --split."
+        )
+    return align(candidates, dataset)
+
+
+def parse_results(path: str | Path) -> Candidates:
+    """Read a results file under its own ids. Entries go straight into arrays, so large files stay small."""
+    columns = _Columns()
+    try:
+        entries = json.loads(Path(path).read_bytes(), object_hook=columns.take)
+        if not isinstance(entries, list) or len(entries) != len(columns):
+            columns.explain(entries)
+        return columns.finish()
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not a COCO results file: {error}. Expected {_EXAMPLE}") from error
+
+
+class _Columns:
+    """Gathers entries as the JSON parser meets them."""
+
+    def __init__(self) -> None:
+        self.numbers = {key: array("d") for key in _NUMBERS}
+        self.images, self.classes = array("q"), array("q")
+        self.image_ids: dict[Any, int] = {}
+        self.categories: dict[tuple[Any, Any], int] = {}
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def take(self, entry: dict[str, Any]) -> object:
+        if "bbox" not in entry:
+            return entry
+        key = "image_id"
+        try:
+            image = self.image_ids.setdefault(entry[key], len(self.image_ids))
+            name = entry.get("category_name")
+            key = "category_id"
+            category = (entry[key] if name is None else entry.get(key), name)
+            self.classes.append(self.categories.setdefault(category, len(self.categories)))
+            for key, (_, width) in _NUMBERS.items():
+                value = entry[key] if key in ("bbox", "score") else entry.get(key)
+                if value is None and key not in ("bbox", "score"):
+                    continue
+                if width == 1:
+                    self.numbers[key].append(value)
+                elif len(value) == width:
+                    self.numbers[key].extend(value)
+                else:
+                    raise TypeError
+        except KeyError:
+            raise ValueError(f"entry {len(self) + 1} has no {key!r}") from None
+        except (TypeError, OverflowError):
+            raise ValueError(f"entry {len(self) + 1} has the {key} {entry[key]!r:.80}") from None
+        self.images.append(image)
+        return _TAKEN
+
+    def explain(self, entries: object) -> None:
+        if not isinstance(entries, list):
+            raise ValueError("it does not hold a list")
+        number = next((i for i, entry in enumerate(entries, 1) if entry is not _TAKEN), 1)
+        raise ValueError(f"entry {number} has no 'bbox' of its own")
+
+    def finish(self) -> Candidates:
+        fields = {}
+        for key, (name, width) in _NUMBERS.items():
+            values = np.frombuffer(self.numbers[key]).reshape(-1, width)
+            if len(values) not in (0, len(self)):
+                raise ValueError(f"only {len(values)} of its {len(self)} entries have {key!r}")
+            if key in ("bbox", "score") and len(bad := np.flatnonzero(~np.isfinite(values).all(axis=1))):
+                raise ValueError(f"entry {bad[0] + 1} has the {key} {values[bad[0]].squeeze().tolist()}")
+            if key == "bbox":
+                values[:, 2:] += values[:, :2]
+            if len(values) or key in ("bbox", "score"):
+                fields[name] = torch.from_numpy(values[:, 0] if width == 1 else values)
+        images, classes = (torch.from_numpy(np.frombuffer(a, np.int64)) for a in (self.images, self.classes))
+        named = all(name is not None for _, name in self.categories)
+        return Candidates(
+            Detections(**fields, classes=classes, images=images),
+            image_ids=[str(image_id) for image_id in self.image_ids],
+            class_names=[str(name) for _, name in self.categories] if named else [],
+            category_ids=[str(category_id) for category_id, _ in self.categories],
+        )
