@@ -65,7 +65,8 @@ class Checker:
             boxes[:, :2] -= 1
         elif self._reader.format == "yolo":
             boxes *= (width, height, width, height)
-        self._check_frame(entry, labels, boxes, width, height)
+        self._check_size(entry, header)
+        self._check_boxes(entry, labels, boxes, width, height)
         box_areas = (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
         areas = [
             each.area if each.area and each.area > 0 else box
@@ -124,6 +125,9 @@ class Checker:
                 (far_corner <= size).all() for size in (header.upright, header.stored)
             )
             if fits_upright != fits_stored:
+                if entry.size == (header.stored if fits_upright else header.upright):
+                    cause = "EXIF rotation, and a stated size that the boxes contradict; the boxes decide"
+                    self._problems.warn(entry.path, cause, "upright" if fits_upright else "as stored")
                 return bool(fits_upright)
             if entry.size in (header.upright, header.stored):
                 return entry.size == header.upright
@@ -135,19 +139,21 @@ class Checker:
             )
         return True
 
-    def _check_frame(
+    def _check_size(self, entry: LabelledImage, header: ImageHeader) -> None:
+        if entry.size is None or entry.size in (header.stored, header.upright):
+            return
+        detail = "{}x{} is stated for {} ({}x{})".format(*entry.size, entry.path.name, *header.upright)
+        cause = "stated size that is not the image's"
+        if self._reader.format == "voc":  # its tools often write a wrong size beside right boxes
+            self._problems.warn(entry.label_file, f"{cause}; the image's is used", detail)
+        else:
+            cause += "; correct it, and the boxes if the image was resized"
+            self._problems.error(entry.label_file, cause, detail)
+
+    def _check_boxes(
         self, entry: LabelledImage, labels: Sequence[Label], boxes: np.ndarray, width: int, height: int
     ) -> None:
         file, image = entry.label_file, f"{entry.path.name} ({width}x{height})"
-        if entry.size not in (None, (width, height)):
-            detail = "{}x{} is stated for {}".format(*entry.size, image)
-            if self._reader.format == "voc":  # its tools often write a wrong size beside right boxes
-                self._problems.warn(file, "stated size that is not the image's; the image's is used", detail)
-            else:
-                cause = (
-                    "stated size that is not the image's; correct it, and the boxes if the image was resized"
-                )
-                self._problems.error(file, cause, detail)
         for label, (x1, y1, x2, y2) in zip(labels, boxes.tolist(), strict=True):
             overhang = max(-x1, -y1, x2 - width, y2 - height)
             if x1 >= width or y1 >= height or x2 <= 0 or y2 <= 0 or overhang > 10 * max(width, height):
@@ -155,4 +161,7 @@ class Checker:
                 self._problems.error(file, cause, f"{label.where} of {image}")
             elif overhang > _SLACK:
                 cause = "box that reaches past the edge of its image; kept"
+                self._problems.warn(file, cause, f"{label.where} of {image}")
+            elif max(x2 - x1, y2 - y1) < 1:
+                cause = "box smaller than a pixel, as if in other units; kept"
                 self._problems.warn(file, cause, f"{label.where} of {image}")

@@ -219,4 +219,4 @@ def _polygons(segmentation: Any) -> list[list[float]]:
         return []
     outlines = segmentation if isinstance(segmentation[0], list) else [segmentation]
     whole = [each for each in outlines if isinstance(each, list) and len(each) >= 6 and len(each) % 2 == 0]
-    return [list(map(number, each)) if isinstance(each[0], str) else each for each in whole]
+    return [each if set(map(type, each)) <= {int, float} else list(map(number, each)) for each in whole]

@@ -21,7 +21,8 @@ _NO_LABELS = (
 def open_dataset(path: Path, problems: Problems) -> Reader | None:
     """The reader for a dataset's folder, COCO file or YOLO description; or None, with the reason noted.
 
-    Where a folder holds several formats VOC comes first, as the others can be chosen by naming their file.
+    Of several formats, the one that labels most images is read, so that a stray file cannot hide the set.
+    In a tie VOC comes first, as the others can be chosen by naming their file.
     """
     if not path.exists():
         problems.error(path, "no such path; name a dataset's folder, COCO JSON file or YOLO data.yaml")
@@ -34,20 +35,30 @@ def open_dataset(path: Path, problems: Problems) -> Reader | None:
         partial(CocoReader, coco_root, files, folders),
         partial(YoloReader, root, files, folders),
     ]
-    while openers:
-        reader = openers.pop(0)(problems)
+    found = []
+    for opener in openers:
+        reader = opener(own := Problems())
         if reader.splits:
-            for other in (opener(Problems()) for opener in openers):
-                if other.splits:
-                    cause = (
-                        "labels in two formats; to choose the other, give its JSON or YAML file as the path"
-                    )
-                    problems.warn(
-                        path, cause, f"{reader.format.upper()} is read, {other.format.upper()} is not"
-                    )
-            return reader
+            found.append((reader, own))
+        else:  # a file too damaged to show what it is may be the one that the user means
+            problems.extend(own.errors)
+    if len(found) > 1:
+        found.sort(key=lambda pair: -_count_labelled(pair[0]))
+        chosen, *others = (reader.format.upper() for reader, _ in found)
+        cause = "labels in several formats; to choose, name the JSON or YAML file, or move the others away"
+        problems.warn(path, cause, f"{chosen} is read, and not {' or '.join(others)}")
+    if found:
+        reader, own = found[0]
+        problems.extend(own.errors + own.warnings)
+        return reader
     if not problems.errors:
         sample = next((file for file in files if file.suffix.lower() == ".json"), None)
         is_labelme = sample is not None and b'"shapes"' in sample.read_bytes()
         problems.error(path, _NO_LABELS, "holds LabelMe's JSON" if is_labelme else "")
     return None
+
+
+def _count_labelled(reader: Reader) -> int:
+    return len(
+        {each.path for split in reader.splits for each in reader.read(split, Problems()) if each.labels}
+    )

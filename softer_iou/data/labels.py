@@ -66,6 +66,8 @@ def number(value: Any) -> float:
         result = math.nan
     if not math.isfinite(result):
         raise ValueError(f"{value!r:.40} is not a finite number with a decimal point")
+    if abs(result) > 1e12:
+        raise ValueError(f"{result:g} is too large for any image")
     return result
 
 

@@ -30,6 +30,9 @@ class Problems:
         """Note a fault that a run can live with."""
         self._found[Problem(str(file), cause, detail, fatal=False)] = None
 
+    def extend(self, problems: Iterable[Problem]) -> None:
+        self._found.update(dict.fromkeys(problems))
+
     @property
     def errors(self) -> list[Problem]:
         return [problem for problem in self._found if problem.fatal]

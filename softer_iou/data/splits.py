@@ -69,7 +69,7 @@ def choose_split(wanted: str | None, splits: Sequence[str], path: Path) -> str:
         return splits[0]
     name = wanted or "val"
     for candidate in (name, name.lower(), plain_split(name)):
-        if candidate in splits:
+        if candidate and candidate in splits:
             return candidate
     raise UserError(f"{path} has no split {name!r}. Choose one with --split: {', '.join(splits)}.")
 

@@ -44,7 +44,7 @@ class VocReader:
     format: Format = "voc"
 
     def __init__(self, root: Path, files: Sequence[Path], problems: Problems) -> None:
-        self._root, self._problems = root, problems
+        self._root = root
         self._annotations = {
             file: annotation
             for file in files
@@ -56,6 +56,7 @@ class VocReader:
             file: root for file in texts if file.parent == root and plain_split(file.stem)
         }
         self._images = _by_stem([file for file in files if is_image(file) and not _is_mask(file)])
+        self._members = self._find_members(problems) if self._annotations else {}
 
     @property
     def splits(self) -> list[str]:
@@ -117,35 +118,32 @@ class VocReader:
             pairs[file] = images
         return pairs
 
-    @cached_property
-    def _members(self) -> dict[str, list[Path]]:
+    def _find_members(self, problems: Problems) -> dict[str, list[Path]]:
         """Each split's XML files, and the images that have none."""
-        if not self._annotations:
-            return {}
         paired = {image for images in self._images_of.values() for image in images}
         folders = {image.parent for image in paired}
         bare = [i for same in self._images.values() for i in same if i not in paired and i.parent in folders]
         files = [*self._annotations, *bare]
-        members = self._listed_members(files)
+        members = self._listed_members(files, problems)
         if not members:
             return group_by_folder(files, self._root)
         listed = {file for split in members.values() for file in split}
         for file in self._annotations:
             if file not in listed:
-                self._problems.warn(file, "label file that no split's list names; not used")
+                problems.warn(file, "label file that no split's list names; not used")
         return members
 
-    def _listed_members(self, files: Sequence[Path]) -> dict[str, list[Path]]:
+    def _listed_members(self, files: Sequence[Path], problems: Problems) -> dict[str, list[Path]]:
         stems = {file.stem for file in self._lists}
         # `cat_train.txt` beside `train.txt` belongs to VOC's classification task.
         names = sorted(stem for stem in stems if "_" not in stem or stem.rpartition("_")[2] not in stems)
         split_names = dict(zip(names, name_splits(names), strict=True))
         by_stem = _by_stem(files)
-        members = defaultdict(list)
+        members: dict[str, list[Path]] = defaultdict(list)
         for listing, home in self._lists.items():
             if listing.stem not in split_names:
                 continue
-            for row, line in read_lines(listing, self._problems):
+            for row, line in read_lines(listing, problems):
                 *folders, name = path_parts(line) or [line]
                 found = [
                     file
@@ -158,7 +156,7 @@ class VocReader:
                 if found:
                     members[split_names[listing.stem]] += found
                 else:
-                    self._problems.warn(listing, NOT_THERE, f"line {row}, {line}")
+                    problems.warn(listing, NOT_THERE, f"line {row}, {line}")
         return members
 
 

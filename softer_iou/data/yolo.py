@@ -27,7 +27,7 @@ class YoloReader:
     format: Format = "yolo"
 
     def __init__(self, root: Path, files: Sequence[Path], folders: Folders, problems: Problems) -> None:
-        self._folders, self._problems = folders, problems
+        self._folders = folders
         self._label_folders = cache(self._find_label_folders)
         self._layout = layout = read_layout(root, files, folders, problems)
         if layout.file != root and not layout.splits:
@@ -36,9 +36,11 @@ class YoloReader:
         self._sources: dict[str, list[Path]] = {}  # per split: folders and list files, or else images
         self._lost: list[str] = []  # what the description names for training, but is not there
         if layout.splits:
-            self._locate_splits()
+            self._locate_splits(problems)
         else:
             self._guess_splits(root, files)
+        if not layout.names:
+            problems.warn(root, "no class names in a data.yaml or classes.txt; classes are named by number")
 
     @property
     def splits(self) -> list[str]:
@@ -48,7 +50,6 @@ class YoloReader:
     def class_names(self) -> tuple[str, ...]:
         if self._layout.names:
             return self._layout.names
-        self._problems.warn(self._layout.file, "no data.yaml or classes.txt; classes are named by number")
         used = {
             label.name
             for split in self.splits
@@ -63,7 +64,8 @@ class YoloReader:
     def read(self, split: str, problems: Problems) -> list[LabelledImage]:
         for written in self._lost if split == "train" else ():
             problems.error(self._layout.file, "training images that are missing; correct the path", written)
-        entries, walked = [], []
+        entries: list[LabelledImage] = []
+        walked: list[Path] = []
         for source in self._sources[split]:
             if source.suffix.lower() == ".txt":
                 entries += self._read_list(source, problems)
@@ -77,7 +79,7 @@ class YoloReader:
                     problems.warn(file, "label file that matches no image; not used")
         return entries
 
-    def _locate_splits(self) -> None:
+    def _locate_splits(self, problems: Problems) -> None:
         layout = self._layout
         for split, sources in layout.splits.items():
             for written in sources:
@@ -87,9 +89,7 @@ class YoloReader:
                     self._sources.setdefault(split, [])
                     self._lost.append(written)
                 else:  # Roboflow names all three splits, also those that it leaves out
-                    self._problems.warn(
-                        layout.file, "split whose path is missing; skipped", f"{split}: {written}"
-                    )
+                    problems.warn(layout.file, "split whose path is missing; skipped", f"{split}: {written}")
 
     def _guess_splits(self, root: Path, files: Sequence[Path]) -> None:
         if not any(file.suffix.lower() == ".txt" for file in files):

@@ -57,7 +57,7 @@ def read_layout(root: Path, files: Sequence[Path], folders: Folders, problems: P
         for file in lists:
             names = _names_in(file, problems)
             layout.names = layout.names or names
-            if names != layout.names:
+            if names and names != layout.names:
                 problems.error(file, "class lists that differ; keep the right one", f"and {lists[0]}")
     return layout
 
@@ -115,10 +115,9 @@ def _darknet(file: Path, folders: Folders, problems: Problems) -> Layout | None:
     settings = {key.strip().lower(): value.strip() for key, _, value in pairs}
     if "names" not in settings:
         return None
-    layout = Layout(file, [file.parent, file.parent.parent])
-    if names := folders.locate(settings["names"], [file.parent]) or folders.locate(
-        settings["names"], layout.bases
-    ):
+    # Paths are relative to where Darknet ran, which is usually just above its `cfg` or `data` folder.
+    layout = Layout(file, list(file.parents[: 2 if file.parent.name.lower() in ("cfg", "data") else 1]))
+    if names := folders.locate(settings["names"], layout.bases):
         layout.names = _names_in(names, problems)
     else:
         problems.error(file, "class list that is missing; restore it or correct the path", settings["names"])
@@ -141,4 +140,6 @@ def _distinct(written: Sequence[Any]) -> tuple[str, ...]:
     for index, name in enumerate(map(class_name, written)):
         if names.setdefault(name, index) != index:
             raise ValueError(f"classes {names[name]} and {index} are both named {name!r}")
+    if not names:
+        raise ValueError("no class names")
     return tuple(names)
