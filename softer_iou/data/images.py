@@ -13,13 +13,12 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from softer_iou.errors import UserError
 
 IMAGE_SUFFIXES = frozenset(
-    {".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff",
-     ".webp"}
-)  # fmt: skip
+    {".bmp", ".gif", ".jfif", ".jp2", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+)
 MAX_PIXELS = 150_000_000
 MAX_ASPECT_RATIO = 100
 
-_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF")
+_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000")
 _TOO_LARGE = f"more than {MAX_PIXELS // 10**6} megapixels; scale it down or cut it into tiles"
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
