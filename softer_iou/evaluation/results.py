@@ -1,9 +1,12 @@
 """The COCO results file: a JSON list with one entry per detection."""
 
+import io
 import json
+import re
 from array import array
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 import torch
@@ -26,7 +29,9 @@ _NUMBERS = {
 }
 _EXAMPLE = '[{"image_id": 1, "category_id": 3, "bbox": [x, y, width, height], "score": 0.9}, ...]'
 _ROWS_AT_ONCE = 10_000
-_TAKEN = object()
+_LONGEST_ENTRY = 2**24  # characters
+_OPENING = re.compile(r"\s*\[\s*(?P<end>\])?")
+_SEPARATOR = re.compile(r"\s*(,\s*|(?P<end>\]))")
 
 
 def write_results(path: str | Path, detections: Detections, dataset: Dataset) -> None:
@@ -74,16 +79,35 @@ def parse_results(path: str | Path) -> Candidates:
     """Read a results file under its own ids. Entries go straight into arrays, so large files stay small."""
     columns = _Columns()
     try:
-        entries = json.loads(Path(path).read_bytes(), object_hook=columns.take)
-        if not isinstance(entries, list) or len(entries) != len(columns):
-            columns.explain(entries)
+        with Path(path).open("rb") as file:
+            for entry in _entries(io.TextIOWrapper(file, json.detect_encoding(file.peek()[:4]))):
+                columns.take(entry)
         return columns.finish()
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not a COCO results file: {error}. Expected {_EXAMPLE}") from error
+        broken = isinstance(error, json.JSONDecodeError)  # whose position counts from the window's start
+        cause = f"its JSON breaks off or is invalid at entry {len(columns) + 1}" if broken else error
+        raise UserError(f"{path} is not a COCO results file: {cause}. Expected {_EXAMPLE}") from error
+
+
+def _entries(file: TextIO) -> Iterator[Any]:
+    """The items of a JSON list, holding only a window of its text."""
+    text, decoder = file.read(_LONGEST_ENTRY), json.JSONDecoder()
+    if not (mark := _OPENING.match(text)):
+        raise ValueError("it does not hold a list")
+    while not mark["end"]:
+        position = mark.end()
+        if len(text) - position < _LONGEST_ENTRY and (more := file.read(_LONGEST_ENTRY)):
+            text, position = text[position:] + more, 0
+        entry, position = decoder.raw_decode(text, position)
+        yield entry
+        if not (mark := _SEPARATOR.match(text, position)):
+            raise json.JSONDecodeError("no separator", text, position)
+    if (text[mark.end() :] + file.read(_LONGEST_ENTRY)).strip():
+        raise ValueError("more text follows the list")
 
 
 class _Columns:
-    """Gathers entries as the JSON parser meets them."""
+    """Gathers entries into one array per key."""
 
     def __init__(self) -> None:
         self.numbers = {key: array("d") for key in _NUMBERS}
@@ -94,9 +118,9 @@ class _Columns:
     def __len__(self) -> int:
         return len(self.images)
 
-    def take(self, entry: dict[str, Any]) -> object:
-        if "bbox" not in entry:
-            return entry
+    def take(self, entry: Any) -> None:
+        if not isinstance(entry, dict):
+            raise ValueError(f"entry {len(self) + 1} is not an object")
         key = "image_id"
         try:
             image = self.image_ids.setdefault(entry[key], len(self.image_ids))
@@ -119,13 +143,6 @@ class _Columns:
         except (TypeError, OverflowError):
             raise ValueError(f"entry {len(self) + 1} has the {key} {entry[key]!r:.80}") from None
         self.images.append(image)
-        return _TAKEN
-
-    def explain(self, entries: object) -> None:
-        if not isinstance(entries, list):
-            raise ValueError("it does not hold a list")
-        number = next((i for i, entry in enumerate(entries, 1) if entry is not _TAKEN), 1)
-        raise ValueError(f"entry {number} has no 'bbox' of its own")
 
     def finish(self) -> Candidates:
         fields = {}

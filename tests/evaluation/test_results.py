@@ -35,6 +35,7 @@ def perfect(image_ids=(1, 2), category_ids=(1, 2)):
 
 def test_a_written_file_reads_back_exactly(tmp_path, monkeypatch):
     monkeypatch.setattr("softer_iou.evaluation.results._ROWS_AT_ONCE", 7)
+    monkeypatch.setattr("softer_iou.evaluation.results._LONGEST_ENTRY", 500)
     plain, data = random_case(0)
     noise = torch.rand(len(plain), 10, generator=torch.Generator().manual_seed(0))
     detections = plain.replace(
@@ -80,9 +81,12 @@ def test_other_spellings_of_an_entry(tmp_path, change, encoding):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("[{", "not a COCO results file"),
+        ("[{", "breaks off or is invalid at entry 1"),
+        (json.dumps([ENTRY, ENTRY])[:-1], "breaks off"),
+        (json.dumps([ENTRY]) * 2, "more text follows"),
+        ([[7, 1, 2, 3, 4, 0.5, 1]], "entry 1 is not an object"),
         ({"annotations": [ENTRY]}, "does not hold a list"),
-        ([ENTRY, {"score": 1}], "entry 2 has no 'bbox'"),
+        ([ENTRY, {"score": 1}], "entry 2 has no 'image_id'"),
         ([{"bbox": [1, 2, 3, 4], "image_id": 7, "category_id": 1}], "entry 1 has no 'score'"),
         ([ENTRY | {"bbox": [1, 2, 3]}], r"entry 1 has the bbox \[1, 2, 3\]"),
         ([ENTRY | {"score": None}], "entry 1 has the score None"),

@@ -1,0 +1,83 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import yaml
+from ablation.fake import FakeSource, labels_as_detections
+
+from softer_iou.cli import main
+from softer_iou.evaluation import write_results
+from softer_iou.postprocess import STAGES, Detections
+from softer_iou.postprocess.candidates_file import Candidates
+
+PLUGIN = """
+from softer_iou.postprocess import register_stage
+
+@register_stage
+def unshift(detections, by=0):
+    return detections.replace(boxes=detections.boxes - by)
+"""
+
+
+@pytest.fixture
+def ablate(scenes, splits, tmp_path):
+    """A function that runs the command on detections of the test split, and returns report.json."""
+
+    def run(detections, *flags):
+        write_results(tmp_path / "boxes.json", detections, splits[1])
+        paths = ["--detections", tmp_path / "boxes.json", "--data", scenes, "--output", tmp_path]
+        assert main(["ablate", *map(str, paths), "--split", "test", *flags]) == 0
+        return json.loads((tmp_path / "report.json").read_text())
+
+    return run
+
+
+def test_a_plugin_stage_can_win(ablate, splits, tmp_path):
+    (tmp_path / "mine.py").write_text(PLUGIN)
+    raw = FakeSource(splits[1].class_names, available=()).detections(splits[1])
+    flags = ["--plugin", str(tmp_path / "mine.py"), "--pipeline", "unshift(9) | nms"]
+    report = ablate(raw.replace(boxes=raw.boxes + 9), *flags)
+    del STAGES["unshift"]
+    keys = {"PIPELINE": "unshift(by=9) | nms | top(100)", "SCORE_THRESHOLD": report["score_threshold"]}
+    assert yaml.safe_load((tmp_path / "best.yaml").read_text()) == {"MODEL": {"SOFTER_IOU": keys}}
+    assert sorted(report["tuning"]["ids"] + report["reporting"]["ids"]) == list(range(1, 61))
+    assert report["notes"] == []
+
+
+def test_suppressed_boxes_and_no_gain_are_said_plainly(ablate, splits, capsys):
+    ablate(labels_as_detections(splits[1]))
+    output = capsys.readouterr().out
+    assert "already suppressed" in output
+    assert "Nothing beats NMS" in output
+    assert "Not run, for lack of σ from the variance head: Softer-NMS" in output
+
+
+def test_no_candidates_need_no_detectron2_and_score_zero(scenes, splits, tmp_path):
+    ids = [str(image.id) for image in splits[0].images]
+    Candidates(Detections([], [], []), ids).save(tmp_path / "none.npz")
+    script = "import sys; sys.modules['detectron2'] = None; from softer_iou.cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", script, "ablate", "--detections", "none.npz", "--data", scenes]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "found nothing" in result.stdout
+    report = json.loads((tmp_path / "runs/ablation/report.json").read_text())
+    assert {row["metrics"]["AP"] for row in report["rows"]} == {0}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--config", "a.yaml"], "Give one source"),
+        (["--metric", "mAP"], "Choose from AP, AP50"),
+        (["--budget-ms", "0"], "positive"),
+        (["--pipeline", "nsm"], "no stage 'nsm'"),
+        (["--pipeline", "rescore | nms"], "'rescore' needs the predicted IoU"),
+        (["--tune-split", "dev"], "no split 'dev'"),
+    ],
+)
+def test_mistakes_get_one_message(scenes, splits, tmp_path, capsys, flags, message):
+    write_results(tmp_path / "boxes.json", labels_as_detections(splits[0]), splits[0])
+    paths = ["--detections", tmp_path / "boxes.json", "--data", scenes, "--output", tmp_path / "out"]
+    assert main(["ablate", *map(str, paths), *flags]) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
