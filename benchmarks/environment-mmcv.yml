@@ -7,4 +7,5 @@ dependencies:
   - pip
   - pip:
       - lsnms==0.5.0
+      - opencv-python-headless
       - powerboxes==0.3.1

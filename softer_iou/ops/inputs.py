@@ -1,5 +1,7 @@
 """Checking the operators' inputs, handing them to the kernels, and bringing results back."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy import ndarray
@@ -11,7 +13,7 @@ MAX_CANDIDATES = 2_000_000
 MAX_ROWS = 2**31 - 1  # of all images together: the kernels index with 32 bits
 
 _CPU = torch.device("cpu")
-_NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
+_NUMPY_TYPES = {torch.float32: np.float32, torch.int64: np.int64}
 
 
 def check_size(count: int, images: Tensor | None) -> None:
@@ -25,8 +27,8 @@ def check_size(count: int, images: Tensor | None) -> None:
         )
 
 
-def on_host(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
-    """The tensors on the CPU, after one transfer at most."""
+def on_host(*tensors: Tensor | None) -> tuple[Any, ...]:
+    """The tensors on the CPU, after one transfer at most; None stays None."""
     for tensor in tensors:
         if tensor is not None and not (isinstance(tensor, Tensor) and tensor.is_cpu):
             break
@@ -79,5 +81,5 @@ def candidates(
 
 def tensors_beside(tensor: Tensor, *arrays: ndarray) -> list[Tensor]:
     """The arrays on the device of `tensor`, after one transfer at most."""
-    results = [torch.from_numpy(values) for values in arrays]
+    results = list(map(torch.from_numpy, arrays))
     return results if tensor.is_cpu else move(results, tensor.device)

@@ -20,7 +20,7 @@ def refine(
     scale: Tensor | None = None,
     bounds: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Optimization-based refinement (Jiang et al. 2018). Returns the best boxes seen, and their predicted IoU.
+    """Optimization-based refinement (Jiang et al. 2018). Returns the best boxes seen, and their q.
 
     A step adds `step_size` · ∂q/∂box · (w, h, w, h), all measured in the network's input pixels. A box stops
     when q settles or falls, or when its next step is not finite or would invert it. No box ends with a lower

@@ -12,7 +12,7 @@ _Rule = tuple[Callable[[Any], bool], str]
 _FRACTION: _Rule = (lambda value: 0 <= value <= 1, "from 0 to 1")
 _POSITIVE: _Rule = (lambda value: 1e-30 < value < 1e30, "above 0 and finite")
 _NOT_NEGATIVE: _Rule = (lambda value: 0 <= value < inf, "0 or more, and finite")
-_COUNT: _Rule = (lambda value: isinstance(value, (int, Integral)) and value >= 0, "a whole number, 0 or more")
+_COUNT: _Rule = (lambda value: isinstance(value, Integral) and int(value) >= 0, "a whole number, 0 or more")
 
 _RULES: dict[str, _Rule] = {
     "method": (METHODS.__contains__, f"one of {', '.join(METHODS)}"),

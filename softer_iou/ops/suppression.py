@@ -76,8 +76,8 @@ def iou_guided_nms(
     """
     dtype = _precision(boxes, scores)
     threshold, diou, limit = _greedy_settings(float(iou_threshold), overlap, max_output, dtype)
-    *host, guide = on_host(boxes, scores, classes, images, pred_ious)
-    box_array, score_array, class_array, image_array = candidates(*host, dtype)
+    guide, *host = on_host(pred_ious, boxes, scores, classes, images)
+    box_array, score_array, class_array, image_array = candidates(host[0], host[1], host[2], host[3], dtype)
     ranking = np.where(np.isfinite(score_array), array("pred_ious", guide, score_array.shape, dtype), np.nan)
     inherited, result = score_array.copy(), np.full_like(score_array, np.nan)
     kept = greedy(box_array, ranking, class_array, image_array, threshold, diou, MAX_CANDIDATES, inherited)
@@ -151,7 +151,9 @@ def _best_with_scores(
 
 
 def _precision(boxes: Tensor, scores: Tensor) -> torch.dtype:
-    return torch.float64 if boxes.dtype is torch.float64 or scores.dtype is torch.float64 else torch.float32
+    """Float64 if either is; inputs that are not tensors are left for `candidates` to refuse."""
+    double = getattr(boxes, "dtype", None) is torch.float64 or getattr(scores, "dtype", None) is torch.float64
+    return torch.float64 if double else torch.float32
 
 
 def _limit(max_output: int | None) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -75,7 +76,7 @@ class Detections:
         next_std: Any = None,
         next_iou: Any = None,
     ) -> None:
-        boxes = torch.as_tensor(boxes)
+        boxes = _tensor("boxes", boxes, None)
         count, device = (boxes.shape[0] if boxes.ndim else 1), boxes.device
         if class_scores is None:
             class_scores = scores
@@ -94,7 +95,7 @@ class Detections:
         `class_scores`. `scores` is the objectness, times that value if `multiply`. Follow it with
         `nms(agnostic=True)` for the classic one-stage result.
         """
-        rows = torch.as_tensor(rows)
+        rows = _tensor("one-stage output", rows, None)
         if rows.ndim not in (2, 3) or rows.shape[-1] < 6:
             raise UserError(
                 f"one-stage output must have shape (n, 5 + K) or (images, n, 5 + K), not {tuple(rows.shape)}:"
@@ -156,10 +157,14 @@ class Detections:
     def __getitem__(self, index: Any) -> Detections:
         """The rows chosen by a mask, indices, a slice or one integer."""
         columns = self.columns()
-        if not isinstance(index, Tensor) or index.dtype != torch.int64 or index.ndim != 1:
+        if (
+            not isinstance(index, Tensor)
+            or index.dtype != torch.int64
+            or index.ndim != 1
+            or not self.boxes.is_cpu
+        ):
             index = torch.arange(len(self), device=self.boxes.device)[index].reshape(-1)
-        elif index.device != self.boxes.device:
-            index = index.to(self.boxes.device)
+        index = index.to(self.boxes.device)
         try:
             chosen = {name: column.index_select(0, index) for name, column in columns.items()}
         except (IndexError, RuntimeError):  # index_select is the faster, but refuses negative indices
@@ -190,13 +195,20 @@ def _at_least_float32(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
 
 
+def _tensor(name: str, value: Any, device: torch.device | None) -> Tensor:
+    if isinstance(value, Tensor) and (device is None or value.device == device):
+        return value
+    try:  # torch refuses arrays that are reversed views, hence the copy
+        return torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value, device=device)
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"{name} must be numbers in a tensor, an array or lists of one length: {error}"
+        ) from error
+
+
 def _column(name: str, value: Any, count: int, device: torch.device) -> Tensor:
     """`value` as the field `name` of `count` rows."""
-    column = (
-        value
-        if isinstance(value, Tensor) and value.device == device
-        else torch.as_tensor(value, device=device)
-    )
+    column = _tensor(name, value, device)
     shape = (
         (count, *column.shape[1:]) if name == "features" else (count, 4) if name in _FOUR_WIDE else (count,)
     )

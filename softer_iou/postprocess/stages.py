@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -198,5 +199,6 @@ def _vote(d: Detections, use_std: bool, **weighting: Any) -> Detections:
 
 
 def _power(values: Tensor, exponent: float) -> Tensor:
-    """Torch rounds the tail of a float32 tensor unlike its body, which would tie a row to its place."""
-    return values * values if exponent == 2 else values.double().pow(exponent).to(values.dtype)
+    """`torch.pow` rounds its last few elements unlike the rest, which would tie a result to its place."""
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(values.numpy(force=True) ** exponent).to(values.device)

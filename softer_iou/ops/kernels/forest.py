@@ -14,7 +14,7 @@ from numpy import ndarray
 from softer_iou.ops.kernels.jit import inline, kernel
 from softer_iou.ops.kernels.lanes import WIDTH, first_lane, highest, load, lowest
 from softer_iou.ops.kernels.overlap import Box, intersection
-from softer_iou.ops.kernels.sorting import gather_neighbours, sort_by
+from softer_iou.ops.kernels.sorting import by_group, gather_neighbours
 
 
 class Forest(NamedTuple):
@@ -31,14 +31,10 @@ class Forest(NamedTuple):
 @kernel
 def plant(rows: ndarray, boxes: ndarray, classes: ndarray, images: ndarray) -> Forest:
     """Index the boxes of `rows`, which it may reorder."""
-    rows = sort_by(sort_by(rows, classes), images)
-    starts = np.empty(len(rows) + 1, np.int64)
-    starts[0] = groups = leaves = 0
-    for i in range(1, len(rows) + 1):
-        if i == len(rows) or _differ(np.uint32(rows[i - 1]), np.uint32(rows[i]), classes, images):
-            leaves += (i - starts[groups] + WIDTH - 1) // WIDTH
-            groups += 1
-            starts[groups] = i
+    rows, starts = by_group(rows, classes, images)
+    groups, leaves = len(starts) - 1, 0
+    for group in range(groups):
+        leaves += (starts[group + 1] - starts[group] + WIDTH - 1) // WIDTH
     # Every parent has two children or more, so there are fewer parents than leaves.
     corners, members = np.empty((2 * leaves, 4, WIDTH), boxes.dtype), np.empty(2 * leaves * WIDTH, np.int64)
     above, waiting = np.empty(2 * leaves, np.int64), np.empty(leaves, np.int64)
@@ -62,11 +58,6 @@ def plant(rows: ndarray, boxes: ndarray, classes: ndarray, images: ndarray) -> F
     return Forest(
         leaves, corners, members[: nodes * WIDTH], above[:nodes], slots, roots, tops[:finished], firsts
     )
-
-
-@inline
-def _differ(row: int, other: int, classes: ndarray, images: ndarray) -> bool:
-    return (classes[row] != classes[other]) | (images[row] != images[other])
 
 
 @inline
@@ -103,7 +94,7 @@ def _fill_leaves(
     _pad(corners, members, slot)
 
 
-@kernel
+@inline
 def _join(level: ndarray, nodes: int, corners: ndarray, members: ndarray, above: ndarray) -> int:
     """Give the nodes in `level` parents, numbered from `nodes`, until `level[0]` is the only root left.
 

@@ -11,8 +11,11 @@ from numba import njit
 
 _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
-# A small function that becomes part of the kernels that call it.
-inline = njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# A function that becomes part of the kernels that call it. It cannot allocate, which spares it the atomic
+# reference counting of its arrays.
+inline = njit(
+    error_model="numpy", forceinline=True, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
 
 
 def kernel(function: Callable[..., Any]) -> Any:

@@ -42,6 +42,25 @@ def soft(
     forest = plant(rows, boxes, classes, images)
     current, leaders = by_slot(forest.members, forest.leaves, scores, _GONE), forest.members.copy()
     found, emitted = np.empty(len(forest.above), np.int64), np.empty(len(rows), np.float32)
+    count = _pick(forest, boxes, curve, floor, diou, limit, current, leaders, found, rows, emitted)
+    return rows[:count], emitted[:count]
+
+
+@inline
+def _pick(
+    forest: Forest,
+    boxes: ndarray,
+    curve: Curve,
+    floor: float,
+    diou: bool,
+    limit: int,
+    current: ndarray,
+    leaders: ndarray,
+    found: ndarray,
+    rows: ndarray,
+    emitted: ndarray,
+) -> int:
+    """Write the picks to `rows` and `emitted`, and return their number."""
     for node in range(len(forest.above)):
         _promote(forest, node, current, leaders)
     count = 0
@@ -67,7 +86,7 @@ def soft(
             while stale >= 0:
                 score, row = _promote(forest, stale, current, leaders)
                 stale = forest.above[stale] // WIDTH
-    return rows[:count], emitted[:count]
+    return count
 
 
 @inline

@@ -4,7 +4,9 @@ import numpy as np
 from numpy import ndarray
 
 from softer_iou.ops.kernels.jit import inline, kernel
+from softer_iou.ops.kernels.lanes import first_lane
 
+_ROW = 2**31 - 1
 _FEW = 64  # so few rows fill four leaves, which are quicker to test than to arrange
 _ROWS_PER_CELL = 12
 _MAX_CELLS = 256
@@ -12,41 +14,54 @@ _MAX_CELLS = 256
 
 @kernel
 def sort_by(rows: ndarray, keys: ndarray) -> ndarray:
-    """`rows` by rising `keys[row]` (int64): a radix sort of only those bits in which the keys differ."""
-    n = len(rows)
-    if n < 2:
+    """`rows` by rising `keys[row]` (int64), by a radix sort of the bits in which keys differ."""
+    differing = 0
+    for i in range(len(keys)):
+        differing |= keys[i] ^ keys[0]
+    if not differing or _in_order(rows, keys):
         return rows
-    least = most = keys[rows[0]]
-    differing, unsorted = 0, False
-    for row in rows:
-        key = keys[np.uint32(row)]
-        unsorted |= key < most
-        least, most = min(least, key), max(most, key)
-        differing |= key ^ keys[rows[0]]
-    if not unsorted:
-        return rows
-    shift, end = 0, 64
-    while not differing >> shift & 1:
-        shift += 1
+    least = most = keys[0]
+    for i in range(len(keys)):
+        least, most = min(least, keys[i]), max(most, keys[i])
+    shift, end = first_lane(differing), 64
     while not (most - least) >> (end - 1):
         end -= 1
-    passes = -((shift - end) // (7 if n < 256 else 11))
+    passes = -((shift - end) // (7 if len(rows) < 256 else 11))
     bits = -((shift - end) // passes)
-    mask = (1 << bits) - 1
-    places = np.empty(mask + 1, np.uint32)
-    for _ in range(passes):
-        for digit in range(mask + 1):
-            places[digit] = 0
-        for row in rows:
-            places[np.uint32((keys[np.uint32(row)] - least) >> shift & mask)] += 1
-        _counts_to_starts(places, mask + 1, 0)
-        result = np.empty(n, np.int64)
-        for row in rows:
-            digit = np.uint32((keys[np.uint32(row)] - least) >> shift & mask)
-            result[places[digit]] = row
-            places[digit] += 1
-        rows, shift = result, shift + bits
-    return rows
+    items, spare, places = rows.copy(), np.empty_like(rows), np.empty(1 << bits, np.uint32)
+    for done in range(passes):
+        if done % 3 == 0:  # an item is its row in the low 31 bits, under the next three digits of its key
+            for i in range(len(items)):
+                row = np.uint32(items[i] & _ROW)
+                items[i] = (keys[row] - least) >> (shift + done * bits) << 31 | row
+        _deal(items, 31 + done % 3 * bits, places, spare)
+        items, spare = spare, items
+    for i in range(len(items)):
+        items[i] &= _ROW
+    return items
+
+
+@inline
+def _in_order(rows: ndarray, keys: ndarray) -> bool:
+    i = 1
+    while i < len(rows) and keys[np.uint32(rows[i - 1])] <= keys[np.uint32(rows[i])]:
+        i += 1
+    return i >= len(rows)
+
+
+@inline
+def _deal(items: ndarray, shift: int, places: ndarray, result: ndarray) -> None:
+    """One counting sort, by the digit at `shift`."""
+    mask = len(places) - 1
+    for digit in range(len(places)):
+        places[digit] = 0
+    for item in items:
+        places[np.uint32(item >> shift & mask)] += 1
+    _counts_to_starts(places, len(places), 0)
+    for item in items:
+        bucket = np.uint32(item >> shift & mask)
+        place = places[bucket]
+        result[place], places[bucket] = item, place + 1
 
 
 @inline
@@ -58,13 +73,20 @@ def _counts_to_starts(counts: ndarray, size: int, start: int) -> None:
 @kernel
 def finite_rows(boxes: ndarray, scores: ndarray, floor: float) -> ndarray:
     """The rows whose box and score are finite and whose score is at least `floor`."""
-    rows = np.empty(len(scores), np.int64)
-    count = np.uint64(0)
+    flat, flawed = boxes.reshape(-1), False
+    for i in range(len(flat)):
+        flawed |= not np.isfinite(flat[i])
     for i in range(len(scores)):
-        nan_unless_finite = boxes[i, 0] - boxes[i, 0] + (boxes[i, 1] - boxes[i, 1]) + (scores[i] - scores[i])
-        nan_unless_finite += boxes[i, 2] - boxes[i, 2] + (boxes[i, 3] - boxes[i, 3])
+        flawed |= (not np.isfinite(scores[i])) | (scores[i] < floor)
+    rows, count = np.arange(len(scores)), 0
+    if not flawed:
+        return rows
+    for i in range(len(scores)):
+        usable = np.isfinite(scores[i]) & (scores[i] >= floor)
+        for side in range(4):
+            usable &= np.isfinite(boxes[i, side])
         rows[count] = i
-        count += np.uint64(scores[i] + nan_unless_finite >= floor)
+        count += usable
     return rows[:count]
 
 
@@ -80,9 +102,24 @@ def by_score(rows: ndarray, scores: ndarray, images: ndarray) -> ndarray:
 
 
 @kernel
-def best_rows(boxes: ndarray, scores: ndarray, images: ndarray, limit: int) -> ndarray:
-    """The finite rows by image, then by falling score, at most `limit` an image."""
-    rows = by_score(finite_rows(boxes, scores, -np.inf), scores, images)
+def by_group(rows: ndarray, classes: ndarray, images: ndarray) -> tuple[ndarray, ndarray]:
+    """`rows` by image and then class, and where each such group starts, then where the last ends."""
+    rows, starts = sort_by(sort_by(rows, classes), images), np.empty(len(rows) + 1, np.int64)
+    starts[0], groups = 0, np.uint64(len(rows) > 0)
+    several = len(rows) > 0 and (classes[rows[0]] != classes[rows[-1]] or images[rows[0]] != images[rows[-1]])
+    for i in range(1, len(rows) if several else 0):
+        row, before = np.uint32(rows[i]), np.uint32(rows[i - 1])
+        starts[groups] = i
+        groups += np.uint64((classes[row] != classes[before]) | (images[row] != images[before]))
+    starts[groups] = len(rows)
+    return rows, starts[: np.int64(groups) + 1]
+
+
+@inline
+def cut(rows: ndarray, images: ndarray, limit: int) -> int:
+    """Move the first `limit` rows of each image to the front, and return how many they are."""
+    if len(rows) <= limit:
+        return len(rows)
     count = taken = image = 0
     for row in rows:
         if images[row] != image:
@@ -90,7 +127,14 @@ def best_rows(boxes: ndarray, scores: ndarray, images: ndarray, limit: int) -> n
         if taken < limit:
             rows[count] = row
             count, taken = count + 1, taken + 1
-    return rows[:count]
+    return count
+
+
+@kernel
+def best_rows(boxes: ndarray, scores: ndarray, images: ndarray, limit: int) -> ndarray:
+    """The finite rows by image, then by falling score, at most `limit` an image."""
+    rows = by_score(finite_rows(boxes, scores, -np.inf), scores, images)
+    return rows[: cut(rows, images, limit)]
 
 
 @kernel
