@@ -89,7 +89,9 @@ def _gain_by_iou(axes: Any, findings: Findings) -> None:
         width = 2.6 if row is findings.tuned else 1.4
         axes.plot(IOU_THRESHOLDS, gains, color=colour, linewidth=width, label=row.name)
     axes.set(xlabel="IoU threshold", ylabel="AP gained over NMS")
-    axes.legend()
+    axes.legend(
+        loc="lower left", bbox_to_anchor=(0, 1), ncols=3, fontsize=8, columnspacing=1, handlelength=1.4
+    )
 
 
 def _latency(axes: Any, findings: Findings) -> None:
@@ -98,16 +100,19 @@ def _latency(axes: Any, findings: Findings) -> None:
         point, layer = (row.ms_per_image, row.metrics[findings.metric]), number + 100 * (colour != GREY)
         axes.scatter(*point, s=170, color=colour, edgecolor="white", zorder=layer)
         axes.annotate(number, point, color="white", size=7, ha="center", va="center_baseline", zorder=layer)
-    axes.set(xscale="log", xlabel="added milliseconds per image", ylabel=findings.metric)
+    costs = [row.ms_per_image for row in findings.rows]
+    if max(costs) > 10 * min(costs):
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.set(xlabel="added milliseconds per image", ylabel=findings.metric)
     axes.margins(0.08)
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    axes.xaxis.set_minor_formatter(NullFormatter())
 
 
 def _correlation(axes: Any, name: str, pairs: np.ndarray, pearson: float | None) -> None:
     shown = pairs[:, :: pairs.shape[1] // 1500 + 1]
-    axes.scatter(*shown, s=7, color=TUNED, alpha=0.3, linewidths=0)
+    axes.scatter(*shown, s=9, color=TUNED, alpha=0.3 if shown.shape[1] > 200 else 0.7, linewidths=0)
     axes.set(
         xlim=(0.5, 1), xlabel="true IoU", title=name + ("" if pearson is None else f", r = {pearson:.2f}")
     )

@@ -1,7 +1,5 @@
 """The default rows: each method at its published settings, and the papers' cumulative steps."""
 
-from collections.abc import Iterable
-
 from softer_iou.postprocess import Pipeline
 
 BASELINE = "NMS"
@@ -42,6 +40,8 @@ def capped(spec: str, cap: int) -> Pipeline:
     return Pipeline(f"{pipeline} | top({cap})")
 
 
-def describe_missing(needs: Iterable[str]) -> str:
-    """What a source lacks, in words."""
+def describe_missing(needs: frozenset[str]) -> str:
+    """What a source lacks, in words. Without an IoU head, what else that head would give goes unsaid."""
+    if "pred_iou" in needs:
+        needs &= {"pred_iou", "box_std"}
     return " and ".join(sorted({_LACKS.get(need, "an IoU head that regresses boxes") for need in needs}))

@@ -59,7 +59,7 @@ def splits_for_file(
         return locate_images(candidates, load(name)) >= 0
 
     def usable(name: str) -> bool:
-        return name in names and found(name).any() and _has_labels(load(name))
+        return name in names and bool(found(name).any()) and _has_labels(load(name))
 
     chosen = _choose(tune, report, usable) or [name for name in names if usable(name)][:1] or names[:1]
     if len(chosen) == 2 and (found(chosen[0]) & found(chosen[1])).any():

@@ -21,6 +21,7 @@ from softer_iou.postprocess import Detections, Pipeline
 logger = logging.getLogger(__name__)
 
 DRAWS = 1000
+_FEW_IMAGES = 30
 
 
 @dataclass(frozen=True)
@@ -170,5 +171,7 @@ def _notes(inputs: Inputs, tuned: Choice) -> Iterator[str]:
             "These boxes look already suppressed: almost none overlaps another of its class by more than IoU "
             "0.75. Little is left to compare; export them again with the detector's own NMS turned off."
         )
+    if (fewest := min(inputs.tuning.truth.num_images, inputs.reporting.truth.num_images)) < _FEW_IMAGES:
+        yield f"With only {fewest} images on one side, the tuning and the intervals are rough guides."
     if "box_std" in inputs.tuning.candidates.fields and tuned.pipeline == tuned.uncalibrated:
         yield f"σ is not calibrated: that takes {MIN_BOXES} correct detections on the tuning images."

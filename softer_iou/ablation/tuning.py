@@ -4,7 +4,7 @@ A coordinate search over fixed grids, starting from NMS. A change is taken only 
 standard error of that gain, so a small split ends near NMS and does not fit its own noise.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -19,8 +19,8 @@ from softer_iou.postprocess import Pipeline
 
 _DRAWS = 100
 _ROUNDS = 3
-# Standard errors by which one step must gain, and by which the winner must beat NMS (one-sided 95%).
-_STEP_MARGIN, _FINAL_MARGIN = 1.0, 1.645
+# Standard errors by which one step must gain, and by which the winner, being the best of many, must beat NMS.
+_STEP_MARGIN, _FINAL_MARGIN = 1.0, 2.5
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,9 @@ class Recipe:
     suppress: str = "nms(iou_threshold=0.5)"
     vote: str = ""
     agnostic: bool = False
+
+    def swap(self, slot: str, choice: Any) -> "Recipe":
+        return replace(self, **{slot: choice})
 
     def __str__(self) -> str:
         suppress = self.suppress.replace(")", ", agnostic=True)") if self.agnostic else self.suppress
@@ -104,7 +107,7 @@ class Tuner:
             self._scores[pipeline] = matches.ap(self._weights)
         return self._scores[pipeline]
 
-    def search(self, contenders: Iterable[Pipeline] = ()) -> Pipeline:
+    def search(self, contenders: Collection[Pipeline] = ()) -> Pipeline:
         """The winner of the search and of `contenders`; NMS if nothing clearly beats it."""
         recipe = Recipe()
         baseline = self._pipeline(recipe)
@@ -117,17 +120,19 @@ class Tuner:
             )
         for _ in range(_ROUNDS):
             for slot, choices in _SLOTS.items():
-                options = [replace(recipe, **{slot: choice}) for choice in choices]
+                options = [recipe.swap(slot, choice) for choice in choices]
                 recipes = {self._pipeline(option): option for option in options}
                 recipe = recipes[self._best(self._pipeline(recipe), recipes, _STEP_MARGIN)]
         winner = self._best(self._pipeline(recipe), contenders, _STEP_MARGIN)
-        return self._best(baseline, [winner], _FINAL_MARGIN)
+        if self._best(baseline, [winner], _FINAL_MARGIN) == winner:
+            return winner
+        return self._best(baseline, contenders, _FINAL_MARGIN)  # a smaller gain may be a surer one
 
     def sweeps(self) -> dict[str, list[tuple[float, float]]]:
         """The metric against each main parameter, with everything else as in plain NMS."""
         curves = {}
         for grid in GRIDS:
-            recipes = [Recipe(**{grid.slot: grid.stage.format(value)}) for value in grid.values]
+            recipes = [Recipe().swap(grid.slot, grid.stage.format(value)) for value in grid.values]
             pipelines = dict(zip(grid.values, map(self._pipeline, recipes), strict=True))
             if grid.title and all(map(self._bench.supports, pipelines.values())):
                 curves[grid.title] = [(value, float(self.score(p)[0])) for value, p in pipelines.items()]

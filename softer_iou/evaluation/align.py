@@ -50,7 +50,7 @@ def align(candidates: Candidates, dataset: Dataset) -> Detections:
     by_name = bool(candidates.class_names)
     labels = candidates.class_names if by_name else candidates.category_ids
     classes = torch.from_numpy(_positions(labels, dataset.class_names if by_name else dataset.category_ids))
-    if unknown := [labels[i] for i in selected.classes.unique().tolist() if classes[i] < 0]:
+    if unknown := [repr(labels[i]) for i in selected.classes.unique().tolist() if classes[i] < 0]:
         known = [f"{i} ({name})" for i, name in zip(dataset.category_ids, dataset.class_names, strict=True)]
         raise UserError(
             f"The dataset has no class with the {'name' if by_name else 'id'} {', '.join(unknown[:10])}. "

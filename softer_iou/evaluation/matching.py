@@ -70,14 +70,14 @@ def _class_ap(
         for t in range(len(objects)):
             best[:] = 0
             hits, ignored, point = 0, 0, 0
-            for i in events[t]:
-                if objects[t, i] == IGNORED:
-                    ignored += weight[images[i]]
-                elif weight[images[i]]:
-                    hits += weight[images[i]]
+            for row in events[t]:
+                if objects[t, row] == IGNORED:
+                    ignored += weight[images[row]]
+                elif weight[images[row]]:
+                    hits += weight[images[row]]
                     while point + 1 < len(RECALLS) and RECALLS[point + 1] <= hits / positives:
                         point += 1
-                    best[point] = max(best[point], hits / (seen[i] - ignored))
+                    best[point] = max(best[point], hits / (seen[row] - ignored))
             envelope = 0.0
             for k in range(point, -1, -1):
                 envelope = max(envelope, best[k])

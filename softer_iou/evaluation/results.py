@@ -129,7 +129,7 @@ class _Columns:
             category = (entry[key] if name is None else entry.get(key), name)
             self.classes.append(self.categories.setdefault(category, len(self.categories)))
             for key, (_, width) in _NUMBERS.items():
-                value = entry[key] if key in ("bbox", "score") else entry.get(key)
+                value: Any = entry[key] if key in ("bbox", "score") else entry.get(key)
                 if value is None and key not in ("bbox", "score"):
                     continue
                 if width == 1:

@@ -21,12 +21,12 @@ def unshift(detections, by=0):
 
 
 @pytest.fixture
-def ablate(scenes, splits, tmp_path):
+def ablate(scene_folder, splits, tmp_path):
     """A function that runs the command on detections of the test split, and returns report.json."""
 
     def run(detections, *flags):
         write_results(tmp_path / "boxes.json", detections, splits[1])
-        paths = ["--detections", tmp_path / "boxes.json", "--data", scenes, "--output", tmp_path]
+        paths = ["--detections", tmp_path / "boxes.json", "--data", scene_folder, "--output", tmp_path]
         assert main(["ablate", *map(str, paths), "--split", "test", *flags]) == 0
         return json.loads((tmp_path / "report.json").read_text())
 
@@ -53,11 +53,11 @@ def test_suppressed_boxes_and_no_gain_are_said_plainly(ablate, splits, capsys):
     assert "Not run, for lack of σ from the variance head: Softer-NMS" in output
 
 
-def test_no_candidates_need_no_detectron2_and_score_zero(scenes, splits, tmp_path):
+def test_no_candidates_need_no_detectron2_and_score_zero(scene_folder, splits, tmp_path):
     ids = [str(image.id) for image in splits[0].images]
     Candidates(Detections([], [], []), ids).save(tmp_path / "none.npz")
     script = "import sys; sys.modules['detectron2'] = None; from softer_iou.cli import main; sys.exit(main())"
-    command = [sys.executable, "-c", script, "ablate", "--detections", "none.npz", "--data", scenes]
+    command = [sys.executable, "-c", script, "ablate", "--detections", "none.npz", "--data", scene_folder]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "found nothing" in result.stdout
     report = json.loads((tmp_path / "runs/ablation/report.json").read_text())
@@ -75,9 +75,9 @@ def test_no_candidates_need_no_detectron2_and_score_zero(scenes, splits, tmp_pat
         (["--tune-split", "dev"], "no split 'dev'"),
     ],
 )
-def test_mistakes_get_one_message(scenes, splits, tmp_path, capsys, flags, message):
+def test_mistakes_get_one_message(scene_folder, splits, tmp_path, capsys, flags, message):
     write_results(tmp_path / "boxes.json", labels_as_detections(splits[0]), splits[0])
-    paths = ["--detections", tmp_path / "boxes.json", "--data", scenes, "--output", tmp_path / "out"]
+    paths = ["--detections", tmp_path / "boxes.json", "--data", scene_folder, "--output", tmp_path / "out"]
     assert main(["ablate", *map(str, paths), *flags]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()

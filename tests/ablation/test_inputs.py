@@ -47,9 +47,9 @@ def test_candidates_are_reused_only_for_the_same_detector_and_images(small_split
     assert (images_run(), images_run(fingerprint="retrained")) == (12, 12)
 
 
-def test_the_saved_file_is_a_source_of_the_same_candidates(splits, scenes, tmp_path):
+def test_the_saved_file_is_a_source_of_the_same_candidates(splits, scene_folder, tmp_path):
     live = Inputs.from_source(FakeSource(splits[0].class_names), splits, tmp_path)
-    stored = Inputs.from_file(tmp_path / "candidates.npz", scenes)
+    stored = Inputs.from_file(tmp_path / "candidates.npz", scene_folder)
     assert (stored.tuning.dataset.split, stored.reporting.dataset.split) == ("val", "test")
     assert stored.network_ms == pytest.approx(100)
     expected = live.source.detections(splits[1]).columns()
@@ -92,8 +92,8 @@ def test_a_bad_candidates_file_is_explained(tmp_path, change, message):
         ("test", "test", ["test"]),
     ],
 )
-def test_splits_for_a_detector(scenes, tune, report, expected):
-    assert [d.split for d in splits_for_detector(scenes, tune, report, trained_here=True)] == expected
+def test_splits_for_a_detector(scene_folder, tune, report, expected):
+    assert [d.split for d in splits_for_detector(scene_folder, tune, report, trained_here=True)] == expected
 
 
 def test_a_run_is_not_judged_on_its_training_images(tmp_path):
@@ -114,17 +114,17 @@ def test_a_run_is_not_judged_on_its_training_images(tmp_path):
         (about([1, 1], ["val", "test"]), None, ["val", "test"]),
     ],
 )
-def test_splits_for_a_file(scenes, candidates, report, expected):
-    assert [d.split for d in splits_for_file(scenes, None, report, candidates)] == expected
+def test_splits_for_a_file(scene_folder, candidates, report, expected):
+    assert [d.split for d in splits_for_file(scene_folder, None, report, candidates)] == expected
 
 
 @pytest.mark.parametrize(
     ("ids", "message"),
     [(range(1, 20), "could be for either"), (["x"], "their ids look like 'x'"), ([], "none")],
 )
-def test_ids_that_name_no_one_split_are_refused(scenes, ids, message):
+def test_ids_that_name_no_one_split_are_refused(scene_folder, ids, message):
     with pytest.raises(UserError, match=message):
-        splits_for_file(scenes, None, None, about(ids))
+        splits_for_file(scene_folder, None, None, about(ids))
 
 
 def test_no_image_is_both_tuned_and_reported_on(splits):

@@ -93,7 +93,7 @@ def test_other_spellings_of_an_entry(tmp_path, change, encoding):
         ([ENTRY, ENTRY | {"score": float("nan")}], "entry 2 has the score nan"),
         ([ENTRY, ENTRY | {"pred_iou": 0.5}], "only 1 of its 2 entries have 'pred_iou'"),
         ([ENTRY | {"image_id": 8}], "not in the split 'val', such as '8'"),
-        ([ENTRY | {"category_id": 2}], r"no class with the id 2. Its classes are 0 \(a\), 1 \(b\)"),
+        ([ENTRY | {"category_id": 2}], r"no class with the id '2'. Its classes are 0 \(a\), 1 \(b\)"),
     ],
 )
 def test_a_bad_file_is_explained(tmp_path, content, message):
