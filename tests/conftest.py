@@ -14,3 +14,23 @@ def shared_data():
     if not path.is_dir():
         pytest.skip("no real datasets beside the checkout")
     return path
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """A small generated dataset in COCO's layout."""
+    from softer_iou.data import generate_scenes
+
+    folder = tmp_path_factory.mktemp("scenes")
+    generate_scenes(folder, {"train": 48, "val": 9, "test": 9})
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained_run(scenes, tmp_path_factory):
+    """The demo's detector after a few seconds of training: poor, but it finds things. Do not change it."""
+    from running import train
+
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    assert train(scenes, folder, steps=120) == 0
+    return folder

@@ -5,6 +5,7 @@ inside `run`, so that `--help` answers at once.
 """
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Callable, Sequence
@@ -16,14 +17,18 @@ COMMANDS = {
     "demo": "train a small detector on generated scenes and compare post-processors",
     "train": "train or evaluate a detector",
     "ablate": "compare and tune post-processors from one pass of the network",
+    "predict": "detect objects in images, folders and video",
     "evaluate": "score a COCO results file against a dataset",
     "check-data": "list every problem in a dataset",
+    "export": "write the network as ONNX",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status: 2 for a user's mistake."""
     argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # class names that the terminal cannot show
     top = argparse.ArgumentParser(
         prog="softer-iou",
         formatter_class=argparse.RawDescriptionHelpFormatter,

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from softer_iou.engine import jobs, launch, run_folder
     from softer_iou.engine.config import find_config, load_config
-    from softer_iou.engine.hardware import keep_freed_memory
+    from softer_iou.engine.hardware import prepare_process
     from softer_iou.postprocess import load_plugin
 
     if args.eval_only and args.freeze_detector:
@@ -52,15 +52,13 @@ def run(args: argparse.Namespace) -> int:
     if args.num_gpus > 1 and not launch.is_launched():
         return launch.spawn(_worker, args, cfg, args.num_gpus)
 
-    if not args.eval_only:
-        job = partial(jobs.train, cfg, args.resume, args.split)
-    elif "MODEL.WEIGHTS" in overrides and not args.resume:
-        job = partial(jobs.evaluate_only, cfg, cfg.MODEL.WEIGHTS, args.split)
+    if args.eval_only:
+        named = "MODEL.WEIGHTS" in overrides and not args.resume
+        weights = cfg.MODEL.WEIGHTS if named else run_folder.trained_weights(config, cfg, args.resume)
+        job = partial(jobs.evaluate_only, cfg, weights, args.split, run_folder.trained_on(weights))
     else:
-        job = partial(
-            jobs.evaluate_only, cfg, run_folder.trained_weights(config, cfg, args.resume), args.split
-        )
-    keep_freed_memory()
+        job = partial(jobs.train, cfg, args.resume, args.split)
+    prepare_process()
     launch.run_in_group(cfg, job)
     return 0
 

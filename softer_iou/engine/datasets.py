@@ -24,10 +24,14 @@ def training_sets(cfg: CfgNode, split: str | None = None) -> tuple[Dataset, list
     return replace(parts[0], images=images), scoring_sets(cfg, split) if split or cfg.DATASETS.TEST else []
 
 
-def scoring_sets(cfg: CfgNode, split: str | None = None) -> list[Dataset]:
-    """The sets to score. Without `--data`, `split` is the name of a registered set."""
+def scoring_sets(cfg: CfgNode, split: str | None = None, trained_on: str = "") -> list[Dataset]:
+    """The sets to score. Without `--data`, `split` is the name of a registered set.
+
+    In the dataset that the model was `trained_on`, `val` is what training held out.
+    """
     if path := cfg.MODEL.SOFTER_IOU.DATA:
-        return [load_dataset(path, split)]
+        held_out = path == trained_on and split in (None, "val")
+        return [load_training_splits(path)[1] if held_out else load_dataset(path, split)]
     return [registered(name) for name in ([split] if split else _names(cfg.DATASETS.TEST, "TEST"))]
 
 

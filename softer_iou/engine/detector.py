@@ -1,5 +1,6 @@
 """A trained model, run up to its candidates. Evaluation, ablation and prediction all go through it."""
 
+import hashlib
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from softer_iou.errors import UserError
 from softer_iou.modeling import SofterRetinaNet
 from softer_iou.modeling.candidates import NetworkContext, size_tensor, to_instances
 from softer_iou.modeling.config import class_head
-from softer_iou.modeling.geometry import clip
+from softer_iou.ops.geometry import clip
 from softer_iou.postprocess import Detections
 
 
@@ -113,6 +114,13 @@ class Detector:
         if instances.has("pred_masks"):
             instances.pred_masks = instances.pred_masks.float()
         return detector_postprocess(instances, *seen.image_size)
+
+    def weights_digest(self) -> str:
+        """A hash of every tensor."""
+        digest = hashlib.sha256()
+        for tensor in self.model.state_dict().values():
+            digest.update(tensor.cpu().numpy().tobytes())
+        return digest.hexdigest()
 
     def _clock(self) -> float:
         if self.device.type == "cuda":

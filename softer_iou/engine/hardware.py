@@ -2,9 +2,11 @@
 
 import ctypes
 import platform
+import warnings
 
 import torch
 from detectron2.config import CfgNode
+from detectron2.utils.file_io import PathManager
 
 from softer_iou.errors import UserError
 
@@ -40,11 +42,11 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
 
 
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. By default it unmaps them, and each step faults its activations in anew.
-
-    This holds for the whole process, so only our commands call it.
-    """
+def prepare_process() -> None:
+    """Settings that hold for the whole process, so that only our commands make them."""
+    PathManager.set_logging(False)  # its telemetry prints a traceback
+    warnings.filterwarnings("ignore", "torch.meshgrid", UserWarning)  # from Detectron2's anchors
+    # By default glibc unmaps large freed blocks, and each step faults its activations in anew.
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4
         libc = ctypes.CDLL(None)

@@ -16,12 +16,13 @@ from softer_iou.modeling.config import class_head
 from softer_iou.modeling.fast_conv import use_fast_convs
 
 NEW_HEADS = re.compile(r"(^|\.)(iou_branch|box_predictor\.variance)\.")
-_PER_CLASS = re.compile(
-    r"\.(cls_score|bbox_pred|variance|(next_)?iou_pred|mask_head\.predictor)\.(weight|bias)$"
-)
+_PER_CLASS = re.compile(r"\.(cls_score|bbox_pred|variance|(next_)?iou_pred|mask_head\.predictor)\.|corner_deltas")
 _EXTRA_HEADS = re.compile(r"\.(mask|keypoint)_head\.")
-# Constants that some versions of Detectron2 and torch store and others do not.
-_UNSTORED = re.compile(r"^pixel_(mean|std)$|anchor_generator\.cell_anchors|num_batches_tracked$")
+# Constants that only some versions of Detectron2 and torch store, and the mark of the box encoding, which
+# the box predictor checks itself.
+_UNCHECKED = re.compile(r"^pixel_(mean|std)$|\.cell_anchors\.|num_batches_tracked$|corner_deltas$")
+
+State = dict[str, Tensor]
 
 
 def build(cfg: CfgNode) -> nn.Module:
@@ -58,7 +59,7 @@ def stored_class_count(cfg: CfgNode, checkpoint: Checkpoint) -> int:
 
 
 def load_backbone(model: nn.Module, checkpoint: Checkpoint, source: str) -> None:
-    """Fill the whole ResNet. Caffe2's files fold the batch statistics into scale and shift, and store none."""
+    """Fill the whole ResNet. Caffe2's files fold the batch statistics into scale and shift."""
     resnet = getattr(model.backbone, "bottom_up", model.backbone)
     wanted = resnet.state_dict()
     state = {key: value for key, value in checkpoint.model.items() if re.match(r"stem\.conv|res\d", key)}
@@ -68,54 +69,45 @@ def load_backbone(model: nn.Module, checkpoint: Checkpoint, source: str) -> None
 
 
 def load_detector(
-    model: nn.Module,
-    state: dict[str, Tensor],
-    source: str,
-    *,
-    training: bool = False,
-    new_classes: bool = False,
+    model: nn.Module, state: State, source: str, *, training: bool = False, new_classes: bool = False
 ) -> list[str]:
     """Load every tensor, and return the names of those that keep their fresh values.
 
     Only when `training` may added heads be missing. With `new_classes`, the per-class layers start afresh.
     """
-    optional: list[str] = []
-    if training:
-        names = list(model.state_dict())
-        optional = [key for key in names if NEW_HEADS.search(key) or _EXTRA_HEADS.search(key)]
-        if new_classes:
-            optional += [key for key in names if _PER_CLASS.search(key) or key.endswith("corner_deltas")]
-            state = {
-                k: v for k, v in state.items() if not _PER_CLASS.search(k) and not k.endswith("corner_deltas")
-            }
+    names = list(model.state_dict()) if training else []
+    optional = [key for key in names if NEW_HEADS.search(key) or _EXTRA_HEADS.search(key)]
+    if new_classes:
+        optional += filter(_PER_CLASS.search, names)
+        state = {key: value for key, value in state.items() if not _PER_CLASS.search(key)}
     return _load(model, state, source, optional)
 
 
-def _load(module: nn.Module, state: dict[str, Tensor], source: str, optional: Collection[str]) -> list[str]:
-    wanted = {key: value for key, value in module.state_dict().items() if not _UNSTORED.search(key)}
-    stored = {key: value for key, value in state.items() if not _UNSTORED.search(key)}
-    # The box predictor checks its encoding itself, and has the better message. A mask head may be switched off.
-    missing = [key for key in wanted if key not in stored and not key.endswith("corner_deltas")]
-    unused = [key for key in stored if key not in wanted and not key.endswith("corner_deltas")]
+def _load(module: nn.Module, state: State, source: str, optional: Collection[str]) -> list[str]:
+    wanted = module.state_dict()
+    fresh = {key: wanted[key] for key in optional if key not in state}
+    state = state | fresh
     problems = {
-        "lacks": [key for key in missing if key not in optional],
+        "lacks": [key for key in wanted if key not in state and not _UNCHECKED.search(key)],
+        # A branch or a mask head may be switched off.
         "has no place in this model for": [
-            k for k in unused if not (NEW_HEADS.search(k) or _EXTRA_HEADS.search(k))
+            key
+            for key in state
+            if key not in wanted and not any(p.search(key) for p in (_UNCHECKED, NEW_HEADS, _EXTRA_HEADS))
         ],
         "has another shape for": [
             f"{key} ({tuple(value.shape)}, not {tuple(wanted[key].shape)})"
-            for key, value in stored.items()
+            for key, value in state.items()
             if key in wanted and value.shape != wanted[key].shape
         ],
     }
-    found = [f"{text} {len(keys)} tensors, such as {keys[0]}" for text, keys in problems.items() if keys]
-    if found:
+    if found := [f"{text} {len(keys)} tensors, such as {keys[0]}" for text, keys in problems.items() if keys]:
         raise UserError(
-            f"{source} does not fit the config: it {'; it '.join(found)}. Use the config that it was trained with"
+            f"{source} does not fit the config: it {'; it '.join(found)}. Use the config that it was "
+            "trained with"
         )
-    fresh = {key: value for key, value in module.state_dict().items() if key in missing or key not in wanted}
-    module.load_state_dict(fresh | stored, strict=False)
-    return missing
+    module.load_state_dict(state, strict=False)
+    return list(fresh)
 
 
 def freeze_detector(model: nn.Module) -> None:

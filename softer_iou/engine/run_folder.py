@@ -6,7 +6,7 @@ from pathlib import Path
 import yaml
 from detectron2.config import CfgNode
 
-from softer_iou.engine.config import flatten
+from softer_iou.engine.config import flatten, load_config
 from softer_iou.errors import UserError
 from softer_iou.files import write_text
 
@@ -73,3 +73,10 @@ def trained_weights(config_path: Path, cfg: CfgNode, from_output: bool = False) 
     if not cfg.MODEL.WEIGHTS:
         raise UserError("no trained weights were named: give --weights FILE")
     return cfg.MODEL.WEIGHTS
+
+
+def trained_on(weights: str) -> str:
+    """The `--data` of the run that these weights lie in, or "" if they lie in none."""
+    config = Path(weights).with_name("config.yaml")
+    ours = config.is_file() and "SOFTER_IOU" in config.read_text(encoding="utf-8", errors="replace")
+    return load_config(config).MODEL.SOFTER_IOU.DATA if ours else ""

@@ -43,8 +43,8 @@ def score(detector: Detector, dataset: Dataset, folder: Path) -> dict[str, Any]:
         final = pipeline(seen.candidates, seen.context)
         shapes = encode_shapes(detector.masks_and_keypoints(seen, final)) if has_shapes else []
         return (
-            final.replace(voters=None).to("cpu"),
-            baseline(seen.candidates).replace(voters=None).to("cpu"),
+            final.replace(voters=None, features=None).to("cpu"),
+            baseline(seen.candidates).replace(voters=None, features=None).to("cpu"),
             shapes,
         )
 

@@ -11,7 +11,7 @@ from softer_iou.engine.detector import Detector
 from softer_iou.engine.run_folder import trained_weights
 
 # Settings that act after the candidates, or in training only.
-_NOT_SHAPING = tuple(f"MODEL.SOFTER_IOU.{key}" for key in ("PIPELINE", "SCORE_THRESHOLD", "DATA", "SOLVER"))
+_NOT_SHAPING = tuple(f"MODEL.SOFTER_IOU.{key}" for key in ("PIPELINE", "SCORE_THRESHOLD", "TUNED_ON", "DATA", "SOLVER"))
 
 
 class DetectorSource:
@@ -26,17 +26,17 @@ class DetectorSource:
         location = str(weights or trained_weights(config, cfg))
         location = location if "://" in location else str(Path(location).resolve())
         self.detector = Detector.load(cfg, location, dataset_classes)
+        self.detector.heads.keep_features = True
         self.class_names = self.detector.class_names
         self.available: frozenset[str] = self.detector.heads.available
         self.pipeline = str(self.detector.heads.pipeline)
         self.data: str = cfg.MODEL.SOFTER_IOU.DATA
 
-        digest = hashlib.sha256(str(self.detector.dtype).encode())
+        self._weights_digest = self.detector.weights_digest()
+        digest = hashlib.sha256(f"{self._weights_digest} {self.detector.dtype}".encode())
         for key, value in sorted(flatten(self.detector.cfg)):
             if key.startswith(("MODEL.", "INPUT.")) and not key.startswith((*_NOT_SHAPING, "MODEL.WEIGHTS")):
                 digest.update(f"{key}={value}".encode())
-        for tensor in self.detector.model.state_dict().values():
-            digest.update(tensor.cpu().numpy().tobytes())
         self.fingerprint = digest.hexdigest()
 
     def run(self, dataset: Dataset) -> Iterator[Batch]:
@@ -46,4 +46,5 @@ class DetectorSource:
     def config_yaml(self, pipeline: str, score_threshold: float) -> str:
         cfg = self.detector.cfg.clone()
         cfg.MODEL.SOFTER_IOU.PIPELINE, cfg.MODEL.SOFTER_IOU.SCORE_THRESHOLD = pipeline, float(score_threshold)
+        cfg.MODEL.SOFTER_IOU.TUNED_ON = self._weights_digest
         return cfg.dump()

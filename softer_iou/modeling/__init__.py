@@ -8,6 +8,7 @@ from softer_iou.modeling.predictor import SofterOutputLayers
 from softer_iou.modeling.retinanet import SofterRetinaNet
 from softer_iou.modeling.roi_heads import SofterROIHeads
 from softer_iou.modeling.rpn import SofterRPN
+from softer_iou.modeling.tiny_backbone import TinyNet
 
 __all__ = [
     "IoUBranch",
@@ -17,5 +18,6 @@ __all__ = [
     "SofterROIHeads",
     "SofterRPN",
     "SofterRetinaNet",
+    "TinyNet",
     "add_softer_iou_config",
 ]

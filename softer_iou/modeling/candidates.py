@@ -8,7 +8,7 @@ import torch
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from softer_iou.modeling.geometry import clip, is_proper
+from softer_iou.ops.geometry import clip, is_proper
 from softer_iou.modeling.iou_branch import Features, IoUBranch
 from softer_iou.modeling.predictor import of_class
 from softer_iou.postprocess import Detections, Pipeline
@@ -19,7 +19,8 @@ ImageSizes = Sequence[tuple[int, int]]
 
 def size_tensor(image_sizes: ImageSizes, device: torch.device) -> Tensor:
     """(num_images, 2) of width and height."""
-    return torch.tensor([size[::-1] for size in image_sizes], dtype=torch.float32, device=device)
+    numbers = [torch.as_tensor(n) for height, width in image_sizes for n in (width, height)]  # traceable
+    return torch.stack(numbers).view(-1, 2).to(device, torch.float32)
 
 
 def select(

@@ -29,6 +29,7 @@ def add_softer_iou_config(cfg: CfgNode) -> None:
             },
             # The rest is read by our commands only.
             "DATA": "",
+            "TUNED_ON": "",
             "PRECISION": "float32",
             "FAST_CONV": False,
             "FREEZE_DETECTOR": False,

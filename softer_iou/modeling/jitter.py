@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from softer_iou.modeling.geometry import clip, paired_iou, sides
+from softer_iou.ops.geometry import clip, paired_iou, sides
 
 _STEPS = 64
 

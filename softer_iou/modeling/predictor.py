@@ -10,7 +10,7 @@ from detectron2.structures import Instances
 from torch import Tensor, nn
 
 from softer_iou.errors import UserError
-from softer_iou.modeling.geometry import CornerTransform, pixels_per_delta
+from softer_iou.ops.geometry import CornerTransform, pixels_per_delta
 from softer_iou.ops.kl_loss import FORMS, kl_loss, precision
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from softer_iou.modeling.candidates import available_fields, finish, select
 from softer_iou.modeling.config import pipeline_spec
-from softer_iou.modeling.geometry import clip
+from softer_iou.ops.geometry import clip
 from softer_iou.modeling.iou_branch import Features, IoUBranch
 from softer_iou.modeling.pooler import PyramidPooler, image_indices
 from softer_iou.modeling.predictor import SofterOutputLayers, of_class
@@ -41,7 +41,8 @@ class SofterROIHeads(StandardROIHeads):
     ) -> None:
         super().__init__(**kwargs)
         self.iou_branch, self.pipeline = iou_branch, Pipeline(pipeline)
-        self.available = available_fields(bool(self.box_predictor.variance_form), iou_branch)
+        self.available = available_fields(bool(self.box_predictor.variance_form), iou_branch) | {"features"}
+        self.keep_features = "features" in self.pipeline.needs  # they are large, so only on demand
         self.pipeline.check(self.available)
 
     @classmethod
@@ -69,7 +70,7 @@ class SofterROIHeads(StandardROIHeads):
             return self.forward_with_given_boxes(features, results), {}
 
         proposals = self.label_and_sample_proposals(proposals, targets)
-        predictions = self._predict(features, proposals)
+        predictions = self.box_predictor(self._box_features(features, proposals))
         losses = self.box_predictor.losses(predictions, proposals)
         deltas = predictions[1].detach().split([len(p) for p in proposals])
         pred_boxes = [self._regress(p, d) for p, d in zip(proposals, deltas, strict=True)]
@@ -89,7 +90,8 @@ class SofterROIHeads(StandardROIHeads):
     def candidates(self, features: Features, proposals: list[Instances]) -> Detections:
         """The box head's output before NMS, in input pixels."""
         predictor = self.box_predictor
-        logits, deltas, z = self._predict(features, proposals)
+        box_features = self._box_features(features, proposals)
+        logits, deltas, z = predictor(box_features)
         per_image = [p.proposal_boxes.tensor for p in proposals]
         proposal_boxes = torch.cat(per_image)
         found, rows = select(
@@ -99,17 +101,17 @@ class SofterROIHeads(StandardROIHeads):
             [p.image_size for p in proposals],
             predictor.test_score_thresh,
         )
+        if self.keep_features:
+            found = found.replace(features=box_features.flatten(1)[rows])
         if z is None:
             return found
         return found.replace(
             box_std=predictor.box_std(of_class(z, rows, found.classes), proposal_boxes[rows])
         )
 
-    def _predict(
-        self, features: Features, proposals: list[Instances]
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _box_features(self, features: Features, proposals: list[Instances]) -> Tensor:
         maps = [features[name] for name in self.box_in_features]
-        return self.box_predictor(self.box_head(self.box_pooler(maps, [p.proposal_boxes for p in proposals])))
+        return self.box_head(self.box_pooler(maps, [p.proposal_boxes for p in proposals]))
 
     def _regress(self, proposal: Instances, deltas: Tensor) -> Tensor:
         """One image's boxes as regressed for their true classes."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from softer_iou import ops
 from softer_iou.modeling.candidates import ImageSizes
-from softer_iou.modeling.geometry import clip, sides
+from softer_iou.ops.geometry import clip, sides
 from softer_iou.modeling.pooler import image_indices
 
 

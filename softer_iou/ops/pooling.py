@@ -5,12 +5,14 @@ are plain torch, so autograd turns their gradient into the boxes' gradient.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from softer_iou.ops.pooling_cpu import CpuContraction, Taps
+from softer_iou.ops.pooling_onnx import contract_by_roi
 
 
 def prroi_pool(
@@ -65,11 +67,14 @@ def prroi_pool_pyramid(
     with torch.autocast(boxes.device.type, enabled=False):
         boxes = boxes.to(dtype)
         maps = [level.permute(0, 2, 3, 1).to(dtype).contiguous() for level in features]
-        sizes = levels.new_tensor([level.shape[1:3] for level in maps])[levels]
+        sizes = torch.stack([torch.as_tensor(n) for level in maps for n in level.shape[1:3]])  # traceable
+        sizes = sizes.view(-1, 2).to(levels)[levels]
         cells = boxes * boxes.new_tensor(spatial_scales)[levels, None] - (0.5 if aligned else 0.0)
         ys = _taps(cells[:, 1], cells[:, 3], bins_y, sizes[:, 0])
         xs = _taps(cells[:, 0], cells[:, 2], bins_x, sizes[:, 1])
-        if boxes.device.type == "cpu":
+        if torch.onnx.is_in_onnx_export():
+            pooled = contract_by_roi(levels, ys, xs, maps)
+        elif boxes.device.type == "cpu":
             pooled = CpuContraction.apply(images, levels, *ys, *xs, *maps)
         else:
             pooled = contract(images, levels, ys, xs, maps)
@@ -84,7 +89,8 @@ def _taps(start: Tensor, end: Tensor, bins: int, size: Tensor) -> Taps:
     limit = size[:, None] - 1
     first = low.detach().floor().clamp(min=0).minimum(limit)
     count = (high.detach().ceil().minimum(limit) - first + 1).clamp(min=1).long()
-    cells = first[..., None] + torch.arange(int(count.max()) if len(count) else 1, device=start.device)
+    widest: Any = torch.cat([count.flatten(), count.new_ones(1)]).max()
+    cells = first[..., None] + torch.arange(widest, device=start.device)
     area = _hat_integral(high[..., None] - cells) - _hat_integral(low[..., None] - cells)
     inverse_step = (step > 0) / torch.where(step > 0, step, 1)
     return Taps(first.long(), count, area * inverse_step[..., None])

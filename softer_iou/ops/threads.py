@@ -1,7 +1,13 @@
 """Running Numba's parallel kernels on torch's threads."""
 
+from functools import partial
+
 import numba
 import torch
+
+from softer_iou.ops.kernels.jit import kernel
+
+parallel_kernel = partial(kernel, parallel=True, fastmath={"contract", "reassoc"})
 
 # Numba prefers TBB, whose workers would fight torch's spinning OpenMP workers for the same cores.
 if numba.config.THREADING_LAYER_PRIORITY[0] == "tbb":

@@ -15,7 +15,7 @@ from numba import njit, prange, uint64
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from softer_iou.ops.threads import match_torch_threads
+from softer_iou.ops.threads import match_torch_threads, parallel_kernel
 
 Array = np.ndarray
 _POINTS = {2: [0, 1, -1], 4: [0, 1, -1, 2, -2]}
@@ -109,7 +109,7 @@ def _apply(x: Tensor, ys: _Map, xs: _Map) -> Tensor:
     return out
 
 
-@njit(cache=True, parallel=True, fastmath={"contract"}, error_model="numpy")
+@parallel_kernel
 def _separable(x: Array, iy: Array, wy: Array, ix: Array, wx: Array, out: Array, threads: int) -> None:
     size, _, images, down, across, channels = x.shape
     out_size, _, _, out_down, out_across, _ = out.shape

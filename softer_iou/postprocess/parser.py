@@ -28,6 +28,12 @@ class Step:
         parameter = self.stage.settings.parameters.get(name)
         return self.settings.get(name, None if parameter is None else parameter.default)
 
+    @property
+    def needs(self) -> frozenset[str]:
+        """The optional fields that the stage reads with these settings."""
+        more = self.stage.more_needs
+        return self.stage.needs.union(more(**self.settings) if more else ())
+
     def __str__(self) -> str:
         bare = self.stage.name == "top"
         given = ", ".join(

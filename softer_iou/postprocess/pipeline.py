@@ -38,7 +38,7 @@ class Pipeline:
         self._needed_by: dict[str, str] = {}
         provided: set[str] = set()
         for step in self.steps:
-            for need in sorted(step.stage.needs - provided):
+            for need in sorted(step.needs - provided):
                 self._needed_by.setdefault(need, step.stage.name)
             provided |= step.stage.provides
         self.needs = frozenset(self._needed_by)

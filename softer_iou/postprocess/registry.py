@@ -29,6 +29,7 @@ class Stage:
     stops_early: bool
     per_row: bool
     check: Callable[..., None] | None
+    more_needs: Callable[..., Iterable[str]] | None
 
 
 STAGES: dict[str, Stage] = {}
@@ -37,7 +38,7 @@ STAGES: dict[str, Stage] = {}
 def register_stage(
     name: str | StageFunction | None = None,
     *,
-    needs: Iterable[str] = (),
+    needs: Iterable[str] | Callable[..., Iterable[str]] = (),
     provides: Iterable[str] = (),
     suppresses: bool = False,
     stops_early: bool = False,
@@ -51,7 +52,8 @@ def register_stage(
 
     Args:
         name: its name in a pipeline; by default the function's.
-        needs: the optional fields that it reads. With "context" it is also passed `context=`.
+        needs: the optional fields that it reads. With "context" it is also passed `context=`. Where the
+            fields depend on the settings, give a function of the settings.
         provides: the optional fields that it adds.
         suppresses: it removes duplicates, so its input becomes the voters if no suppressor came before.
             They vote across classes if its setting `agnostic` is true.
@@ -71,9 +73,10 @@ def register_stage(
             )
         parameters = list(inspect.signature(function).parameters.values())[1:]
         settings = inspect.Signature([parameter for parameter in parameters if parameter.name != "context"])
-        wanted = _field_names(key, needs) | ({"context"} & {parameter.name for parameter in parameters})
+        fixed, more = ((), needs) if callable(needs) else (needs, None)
+        wanted = _field_names(key, fixed) | ({"context"} & {parameter.name for parameter in parameters})
         added = _field_names(key, provides)
-        STAGES[key] = Stage(key, function, settings, wanted, added, suppresses, stops_early, per_row, check)
+        STAGES[key] = Stage(key, function, settings, wanted, added, suppresses, stops_early, per_row, check, more)
         return function
 
     return register(name) if callable(name) else register

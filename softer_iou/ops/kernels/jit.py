@@ -18,12 +18,12 @@ inline = njit(
 )
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile `function` on first use and cache it: beside its file, or else in the user's cache folder."""
     # Numba watches only the function's own file, so a change to a callee elsewhere would go unnoticed.
     # The name is part of the cache key.
     function.__qualname__ += f"_{_SOURCES:08x}"
-    compiled = njit(error_model="numpy", nogil=True, no_cfunc_wrapper=True)(function)
+    compiled = njit(error_model="numpy", nogil=True, no_cfunc_wrapper=True, **options)(function)
     try:
         compiled.enable_caching()
     except RuntimeError:

@@ -1,4 +1,4 @@
-"""Box arithmetic shared by the branches. Boxes are (..., 4) tensors of x1, y1, x2, y2."""
+"""Box arithmetic in plain torch. Boxes are (..., 4) tensors of x1, y1, x2, y2."""
 
 import torch
 from torch import Tensor

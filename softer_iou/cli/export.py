@@ -1,0 +1,27 @@
+"""`softer-iou export`: write the network as ONNX."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN", help="a run's folder, or a config such as best.yaml")
+    add("--output", type=Path, metavar="FILE", help="default: model.onnx in the run's folder")
+    add("--pipeline", metavar="SPEC", help="the post-processing to record, in place of the run's")
+    add("--sample", type=Path, action="append", default=[], metavar="IMAGE", help="an image to compare on")
+    add("--plugin", action="append", default=[], metavar="FILE", help="a Python file of your stages")
+
+
+def run(args: argparse.Namespace) -> None:
+    from softer_iou.engine.export import export_onnx
+    from softer_iou.engine.hardware import prepare_process
+    from softer_iou.engine.predictor import Predictor
+    from softer_iou.postprocess import load_plugin
+
+    for plugin in args.plugin:
+        load_plugin(plugin)
+    prepare_process()
+    path = args.output or (args.run if args.run.is_dir() else args.run.parent) / "model.onnx"
+    export_onnx(Predictor(args.run, args.pipeline, device="cpu"), path, args.sample)
+    print(f"Wrote {path}")

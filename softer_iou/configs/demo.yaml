@@ -1,0 +1,43 @@
+# A tiny detector for the demo's 128-pixel scenes, trained from scratch.
+_BASE_: r18_cpu.yaml
+OUTPUT_DIR: runs/demo
+INPUT:
+  MIN_SIZE_TRAIN: [128]
+  MIN_SIZE_TEST: 128
+DATALOADER:
+  NUM_WORKERS: 1
+MODEL:
+  WEIGHTS: ""
+  BACKBONE:
+    NAME: build_tiny_fpn_backbone
+  FPN:
+    OUT_CHANNELS: 32
+  ANCHOR_GENERATOR:
+    SIZES: [[24, 36], [52]]
+    ASPECT_RATIOS: [[1.0], [0.7, 1.4]]
+  RPN:
+    IN_FEATURES: [p3, p4]
+    BATCH_SIZE_PER_IMAGE: 128
+    PRE_NMS_TOPK_TRAIN: 150
+    PRE_NMS_TOPK_TEST: 150
+    POST_NMS_TOPK_TRAIN: 100
+    POST_NMS_TOPK_TEST: 100
+  ROI_HEADS:
+    IN_FEATURES: [p3]
+    BATCH_SIZE_PER_IMAGE: 48
+    POSITIVE_FRACTION: 0.5
+  ROI_BOX_HEAD:
+    FC_DIM: 128
+    POOLER_RESOLUTION: 5
+  SOFTER_IOU:
+    PRECISION: float32
+    IOU:
+      FC_DIM: 128
+      BOXES_PER_IMAGE: 40
+    SOLVER:
+      BACKBONE_LR_FACTOR: 1.0
+SOLVER:
+  BASE_LR: 0.002
+  WARMUP_ITERS: 50
+  MAX_ITER: 900
+  CHECKPOINT_PERIOD: 300

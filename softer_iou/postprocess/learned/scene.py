@@ -1,0 +1,106 @@
+"""What every remover sees: each candidate, and its few most telling neighbours."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from softer_iou import ops
+from softer_iou.ops.geometry import paired_iou, sides
+from softer_iou.postprocess.detections import Detections
+
+MAX_CANDIDATES = 2000  # per image; the worst are dropped
+NEIGHBOURS = 16  # per candidate, itself included
+THRESHOLDS = 10  # a remover answers for each of COCO's IoU thresholds
+_MIN_OVERLAP = 0.2
+
+
+def own_width(inputs: tuple[str, ...]) -> int:
+    """The width of `Scene.own` with these optional fields."""
+    return 5 + 2 * ("pred_iou" in inputs) + 2 * ("box_std" in inputs)
+
+
+def pair_width(inputs: tuple[str, ...]) -> int:
+    """The width of `Scene.pairs`."""
+    return 8 + own_width(inputs)
+
+
+class Scene:
+    """The candidates of one image or several, by image, class and then `prior`.
+
+    Attributes:
+        rows: each candidate's row in the `Detections` that it came from.
+        prior: the score that a remover corrects: s·q² where it reads the predicted IoU, else s.
+        group_sizes: the lengths of the runs that share an image and a class.
+        neighbours, present: (n, NEIGHBOURS) indices of boxes in the same group, and which places are filled.
+            The first is the box itself; the others overlap it by more than 0.2 and have the largest
+            IoU·√prior, so that the boxes that could suppress it are among them.
+    """
+
+    def __init__(self, detections: Detections, inputs: tuple[str, ...]) -> None:
+        prior = detections.scores.float().clamp(1e-6, 1)
+        if "pred_iou" in inputs and detections.pred_iou is not None:
+            prior = prior * detections.pred_iou.float().nan_to_num().clamp(0.01, 1).square()
+        finite = prior.where(detections.scores.isfinite(), torch.nan)
+        rows = ops.rank(detections.boxes, finite, detections.images, MAX_CANDIDATES)
+        rows = rows[detections.classes[rows].argsort(stable=True)]
+        self.rows = rows[detections.images[rows].argsort(stable=True)]
+        self.inputs, self.detections, self.prior = inputs, detections[self.rows], prior[self.rows]
+        self.boxes = self.detections.boxes.float()
+        self.size = sides(self.boxes)[:, :2].clamp(min=1e-3)
+        self.centre = (self.boxes[:, :2] + self.boxes[:, 2:]) / 2
+        keys = torch.stack([self.detections.images, self.detections.classes], 1)
+        self.group = (keys != torch.cat([keys[:1], keys[:-1]])).any(1).cumsum(0)
+        self.group_sizes = self.group.bincount()
+        self.rank = torch.arange(len(keys)) - (self.group_sizes.cumsum(0) - self.group_sizes)[self.group]
+        self.neighbours, self.present = self._find_neighbours()
+
+    def _find_neighbours(self) -> tuple[Tensor, Tensor]:
+        own = torch.arange(len(self.rows))
+        neighbours, present = own[:, None].repeat(1, NEIGHBOURS), torch.zeros(len(own), NEIGHBOURS, dtype=torch.bool)
+        start = 0
+        for size in self.group_sizes.tolist():
+            span, count = slice(start, start + size), min(size, NEIGHBOURS)
+            overlap = paired_iou(self.boxes[span, None], self.boxes[span])
+            best = (overlap * (overlap > _MIN_OVERLAP) * self.prior[span].sqrt()).fill_diagonal_(2).topk(count)
+            neighbours[span, :count], present[span, :count] = best.indices + start, best.values > 0
+            start += size
+        return neighbours.where(present, own[:, None]), present
+
+    @cached_property
+    def own(self) -> Tensor:
+        """(n, own_width): score, rank and shape, then what σ and the predicted IoU say. All are near ±1."""
+        found, scores = self.detections, self.detections.scores.float()
+        columns = [self.prior * 2 - 1, scores.logit(1e-4) / 3, self.rank.log1p() / 2 - 1]
+        columns += [self.size.log().mean(1) - 4.5, (self.size[:, 0] / self.size[:, 1]).log()]
+        if "pred_iou" in self.inputs and found.pred_iou is not None:
+            columns += [found.pred_iou.float() * 6 - 4, found.pred_iou.float().logit(1e-3) - 1]
+        if "box_std" in self.inputs and found.box_std is not None:
+            relative = (found.box_std.float() / self.size.repeat(1, 2)).log() + 2.5
+            columns += [relative.mean(1), relative.amax(1)]
+        return torch.stack(columns, 1).nan_to_num().clamp(-8, 8)
+
+    @cached_property
+    def overlaps(self) -> Tensor:
+        """(n, NEIGHBOURS) IoU, 0 in empty places."""
+        return paired_iou(self.boxes[:, None], self.boxes[self.neighbours]) * self.present
+
+    @cached_property
+    def better(self) -> Tensor:
+        """(n, NEIGHBOURS): whether the neighbour comes before the box."""
+        return self.neighbours < self.neighbours[:, :1]
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        """(n, NEIGHBOURS, 4): the neighbour's centre in widths and heights, and its log size ratios."""
+        size = self.size[:, None]
+        shift = (self.centre[self.neighbours] - self.centre[:, None]) / size
+        return torch.cat([shift, (self.size[self.neighbours] / size).log()], 2)
+
+    @cached_property
+    def pairs(self) -> Tensor:
+        """(n, NEIGHBOURS, pair_width): the geometry of each pair, and how the two candidates differ."""
+        shift, ratio = self.offsets.split(2, 2)
+        columns = [self.overlaps * 4 - 2, self.better * 2.0 - 1, self.prior[self.neighbours] * 2 - 1, shift.norm(dim=2) * 4]
+        difference = self.own[self.neighbours] - self.own[:, None]
+        return torch.cat([torch.stack(columns, 2), shift.abs() * 4, ratio * 2, difference * 2], 2)
