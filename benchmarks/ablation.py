@@ -102,13 +102,11 @@ def generated_row(name: str) -> str:
         maker.join()
         command = [sys.executable, Path(__file__).parents[1] / "tools" / "ablate.py", "--output", folder]
         command += ["--detections", folder / f"candidates.{kind}", "--data", folder / "labels.json"]
-        start = time.perf_counter()
         _, status, usage = os.wait4(subprocess.Popen(command, stdout=sys.stderr).pid, 0)
-        elapsed = time.perf_counter() - start
     if status:
         sys.exit(f"{name}: the ablation failed")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return f"| {images:,} | {images * CANDIDATES:,} | {kind} | {elapsed:.0f} | {peak / 1e9:.2f} |"
+    return f"| {images:,} | {images * CANDIDATES:,} | {kind} | {usage.ru_utime + usage.ru_stime:.0f} | {peak / 1e9:.2f} |"
 
 
 def stock_evaluation(config: Path, weights: Path, dataset: "Dataset", folder: Path) -> None:
@@ -213,7 +211,9 @@ def main() -> None:
     if "real" in args.parts and not all((args.run, args.stock_config, args.stock_weights, args.data)):
         parser.error("`real` needs --run, --stock-config, --stock-weights and --data")
     if generated := [part for part in args.parts if part in GENERATED]:
-        print("| Generated images | Candidates | File | Seconds | Peak memory, GB |\n|--:|--:|---|--:|--:|")
+        print(
+            "| Generated images | Candidates | File | CPU seconds | Peak memory, GB |\n|--:|--:|---|--:|--:|"
+        )
         for part in generated:
             print(generated_row(part), flush=True)
         print()

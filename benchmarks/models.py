@@ -89,8 +89,14 @@ def _measure(name: str, device: torch.device, precision: str) -> dict[str, tuple
         pipeline(seen.candidates, seen.context)
 
     with torch.no_grad(), cast:
-        theirs, mine = stock.eval().backbone(stock.preprocess_image([image]).tensor), detector.forward(image).features
-    if any((mine[k] - theirs[k]).norm() > (1e-3 if precision == "float32" else 0.1) * theirs[k].norm() for k in mine):
+        theirs, mine = (
+            stock.eval().backbone(stock.preprocess_image([image]).tensor),
+            detector.forward(image).features,
+        )
+    if any(
+        (mine[k] - theirs[k]).norm() > (1e-3 if precision == "float32" else 0.1) * theirs[k].norm()
+        for k in mine
+    ):
         raise SystemExit(f"{name}: our feature maps differ from Detectron2's")
     default = detector.heads.pipeline
     times = {"Inference": (_timed(lambda: inference(default), device), _timed(stock_inference, device))}
@@ -108,7 +114,10 @@ def _measure(name: str, device: torch.device, precision: str) -> dict[str, tuple
         optimizer.step()
 
     with EventStorage():
-        times[f"Training step of {images}"] = _timed(lambda: trainer.step(batch), device), _timed(stock_step, device)
+        times[f"Training step of {images}"] = (
+            _timed(lambda: trainer.step(batch), device),
+            _timed(stock_step, device),
+        )
     return times
 
 
@@ -121,7 +130,10 @@ def run(device_name: str = "cpu") -> str:
         full, half = _measure(name, device, "float32"), _measure(name, device, "bfloat16") if has_half else {}
         for work, (ours, stock) in full.items():
             our_half, stock_half = half.get(work, (None, None))
-            ratios = [f"{milliseconds(t)} (**{stock / t:.2f}×**)" if t else "unmeasured" for t in (ours, our_half, stock_half)]
+            ratios = [
+                f"{milliseconds(t)} (**{stock / t:.2f}×**)" if t else "unmeasured"
+                for t in (ours, our_half, stock_half)
+            ]
             rows.append([name, work, milliseconds(stock), *ratios])
         notes.append(f"{full['Inference with `refine`'][0] / full['Inference'][0] - 1:.0%} on {name}")
     header = ["Model", "Work", "Stock, float32, ms", "Ours, float32", "Ours, bfloat16", "Stock, bfloat16"]

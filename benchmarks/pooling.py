@@ -37,9 +37,15 @@ def run(device: str = "cpu") -> str:
     torch.manual_seed(0)
     rows = []
     for count, channels, height, width, least, most in CASES:
-        features, size = torch.randn(1, channels, height, width), least + torch.rand(count, 2) * (most - least)
+        features, size = (
+            torch.randn(1, channels, height, width),
+            least + torch.rand(count, 2) * (most - least),
+        )
         corner = 1 + torch.rand(count, 2) * (torch.tensor([width, height]) - size - 2)
-        features, rois = features.to(device), torch.cat([torch.zeros(count, 1), corner, corner + size], 1).to(device)
+        features, rois = (
+            features.to(device),
+            torch.cat([torch.zeros(count, 1), corner, corner + size], 1).to(device),
+        )
         dense = roi_align(features, rois[:4], 7, sampling_ratio=64, aligned=True)
         torch.testing.assert_close(prroi_pool(features, rois[:4], 7), dense, atol=5e-3, rtol=0)
         ours = _times(prroi_pool, features.contiguous(memory_format=torch.channels_last), rois)

@@ -17,7 +17,9 @@ def test_help_imports_nothing_heavy():
     assert done.stdout.count("usage: softer-iou") == len(COMMANDS)
 
 
-@pytest.mark.parametrize("command", [["demo"], ["train", "--config", "x"], ["predict", "x", "y"], ["export", "x"]])
+@pytest.mark.parametrize(
+    "command", [["demo"], ["train", "--config", "x"], ["predict", "x", "y"], ["export", "x"]]
+)
 def test_commands_that_need_detectron2_say_how_to_get_it(command):
     done = run_without("detectron2", command)
     assert "status 2" in done.stdout and "conda-forge detectron2" in done.stderr

@@ -51,7 +51,7 @@ class Bench:
 
     def run(self, pipeline: Pipeline) -> Detections:
         """The final detections of every image."""
-        unused = dict.fromkeys(("next_boxes", "next_std", "next_iou", "voters"))
+        unused = dict.fromkeys(("next_boxes", "next_std", "next_iou", "features", "voters"))
         return Detections.cat([pipeline(chunk).replace(**unused) for chunk in self._chunks])
 
     def head_ms(self, pipeline: Pipeline) -> float:

@@ -8,7 +8,7 @@ from softer_iou.ablation.network_pass import collect
 from softer_iou.ablation.source import Source
 from softer_iou.ablation.splits import divide, splits_for_file
 from softer_iou.data import Dataset
-from softer_iou.evaluation.results import parse_results
+from softer_iou.evaluation.results import read_candidates
 from softer_iou.postprocess.candidates_file import Candidates
 
 
@@ -40,5 +40,5 @@ class Inputs:
         cls, path: Path, data: Path, tune: str | None = None, report: str | None = None
     ) -> "Inputs":
         """Read a candidates file or a COCO results file, and the splits of `data` that it covers."""
-        candidates = Candidates.load(path) if path.suffix.lower() == ".npz" else parse_results(path)
+        candidates = read_candidates(path)
         return cls.from_candidates(candidates, splits_for_file(data, tune, report, candidates))

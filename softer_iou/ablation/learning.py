@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -9,17 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from softer_iou.ablation.bench import Bench
+from softer_iou.ablation.splits import divide
 from softer_iou.data import Dataset
 from softer_iou.errors import UserError
-from softer_iou.evaluation.matching import IGNORED, Matches
+from softer_iou.evaluation.matching import IGNORED, Matches, resample
 from softer_iou.evaluation.truth import Truth
-from softer_iou.postprocess import Detections
-from softer_iou.postprocess.learned.remover import Remover
+from softer_iou.postprocess import Detections, Pipeline
+from softer_iou.postprocess.learned.remover import NETWORKS, Remover, load_remover
 from softer_iou.postprocess.learned.scene import Scene
 
 logger = logging.getLogger(__name__)
 
-STEPS = 1200
 _ROWS_PER_STEP = 800
 _LEARNING_RATE, _WEIGHT_DECAY = 3e-3, 0.1
 _ORDER_NOISE = 0.0
@@ -27,18 +28,64 @@ _ORDER_NOISE = 0.0
 
 def image_keys(dataset: Dataset) -> list[str]:
     """What a remover's file records of each image that it learned on."""
-    return [f"{dataset.split}/{image.id}" for image in dataset.images]
+    return [f"{image.path.parent.name}/{image.path.name}" for image in dataset.images]
 
 
-def learn(method: str, bench: Bench, inputs: tuple[str, ...], steps: int = STEPS, seed: int = 0) -> Remover:
+def learning_images(datasets: list[Dataset], other: Dataset | None = None) -> list[Dataset]:
+    """The images to learn on and those to check on; `datasets` are as for an ablation.
+
+    Every fourth tuning image is for checking. The rest are for learning, unless `other` is. The images that
+    an ablation reports on are in neither.
+    """
+    tuning, reporting = divide(datasets)
+    checking = tuning.subset(range(0, len(tuning.images), 4))
+    barred = {image.path for image in (*checking.images, *reporting.images)}
+    pool = other or tuning
+    learning = pool.subset(index for index, image in enumerate(pool.images) if image.path not in barred)
+    if not learning.images:
+        raise UserError(
+            f"No image of {pool.split!r} is left to learn on: they are kept for checking and reporting."
+        )
+    return [learning, checking]
+
+
+def remover_pipeline(path: Path, cap: int) -> Pipeline:
+    """The pipeline that runs the remover in this file."""
+    return Pipeline(f"{load_remover(path).method}(weights={str(path.absolute())!r}) | top({cap})")
+
+
+def has_learned_on(pipeline: Pipeline, dataset: Dataset) -> bool:
+    """Whether a remover in `pipeline` has seen images of `dataset`, which would flatter it."""
+    files = [step.setting("weights") for step in pipeline.steps if step.stage.name in NETWORKS]
+    return any(not set(load_remover(file).learned_on).isdisjoint(image_keys(dataset)) for file in files)
+
+
+def check_remover(path: Path, bench: Bench) -> str:
+    """A few lines that set the remover beside NMS on images that it has not learned on."""
+    pipeline, cap = remover_pipeline(path, bench.truth.cap), bench.truth.cap
+    once = resample(len(bench.dataset.images), 0)
+    ours, plain = (
+        Matches.of(bench.run(p), bench.truth).ap(once)[0] for p in (pipeline, Pipeline(f"nms | top({cap})"))
+    )
+    return (
+        f"AP {ours:.1f}, against {plain:.1f} with NMS, on {len(bench.dataset.images)} held-out images of "
+        f"{bench.dataset.split}. `softer-iou ablate` gives the gain's interval.\nPipeline: {pipeline}"
+    )
+
+
+def learn(method: str, bench: Bench, inputs: tuple[str, ...], steps: int, seed: int = 0) -> Remover:
     """Fit a remover to the candidates and labels of `bench`."""
     candidates = bench.candidates
     if not len(candidates):
-        raise UserError(f"The detector found nothing in {bench.dataset.split!r}, so there is nothing to learn from.")
+        raise UserError(
+            f"The detector found nothing in {bench.dataset.split!r}, so there is nothing to learn from."
+        )
     width = candidates.features.shape[1] if "features" in inputs and candidates.features is not None else 0
     torch.manual_seed(seed)
     remover = Remover(method, inputs, width, tuple(image_keys(bench.dataset)))
-    optimizer = torch.optim.AdamW(remover.parameters(), _LEARNING_RATE, weight_decay=_WEIGHT_DECAY, fused=True)
+    optimizer = torch.optim.AdamW(
+        remover.parameters(), _LEARNING_RATE, weight_decay=_WEIGHT_DECAY, fused=True
+    )
     total = 0.0
     for step, batch in zip(range(steps), _batches(candidates, np.random.default_rng(seed)), strict=False):
         optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min((step + 1) / 50, 1 - step / steps)
@@ -73,7 +120,9 @@ def label(detections: Detections, truth: Truth) -> tuple[Tensor, Tensor]:
 
 def _batches(candidates: Detections, rng: np.random.Generator) -> Iterator[Detections]:
     """Endless batches of whole images, each with about the same number of candidates and no image twice."""
-    per_image = torch.arange(len(candidates)).split(candidates.images.unique_consecutive(return_counts=True)[1].tolist())
+    per_image = torch.arange(len(candidates)).split(
+        candidates.images.unique_consecutive(return_counts=True)[1].tolist()
+    )
     while True:
         rows: list[Tensor] = []
         for place, image in enumerate(rng.permutation(len(per_image)), 1):

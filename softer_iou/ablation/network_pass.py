@@ -28,20 +28,25 @@ def _key(source: Source, datasets: Sequence[Dataset]) -> str:
     return digest.hexdigest()
 
 
-def collect(source: Source, datasets: Sequence[Dataset], path: Path) -> Candidates:
-    """The candidates of every image: from `path` if the same detector and images made it, else put there."""
+def collect(source: Source, datasets: Sequence[Dataset], path: Path | None) -> Candidates:
+    """The candidates of every image: from `path` if the same detector and images made it, else put there.
+
+    Without a path nothing is stored, and they keep the box head's features, which are too large for a file.
+    """
     key = _key(source, datasets)
-    with suppress(FileNotFoundError, UserError):
-        if (stored := Candidates.load(path)).key == key:
-            return stored
-        del stored
+    if path:
+        with suppress(FileNotFoundError, UserError):
+            if (stored := Candidates.load(path)).key == key:
+                return stored
+            del stored
+    names = ROW_SHAPES.keys() | ([] if path else ["features"])
 
     parts: dict[str, list[torch.Tensor]] = defaultdict(list)
     count, network_seconds, iou_head_seconds = 0, 0.0, 0.0
     for dataset in datasets:
         for batch in source.run(dataset):
             found = batch.candidates.replace(images=batch.candidates.images + count + batch.first_image)
-            for name in ROW_SHAPES.keys() & found.columns().keys():
+            for name in names & found.columns().keys():
                 parts[name].append(getattr(found, name).detach().cpu())
             network_seconds += batch.network_seconds
             iou_head_seconds += batch.iou_head_seconds
@@ -55,7 +60,8 @@ def collect(source: Source, datasets: Sequence[Dataset], path: Path) -> Candidat
         network_ms=1000 * network_seconds / count,
         iou_head_ms=1000 * iou_head_seconds / count,
     )
-    candidates.save(path)
+    if path:
+        candidates.save(path)
     return candidates
 
 

@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from softer_iou.ablation.bench import Bench
 from softer_iou.ablation.findings import Findings, Images, Row, Unavailable
 from softer_iou.ablation.inputs import Inputs
+from softer_iou.ablation.learning import has_learned_on, remover_pipeline
 from softer_iou.ablation.methods import BASELINE, CONFIGURED, METHODS, TUNED, capped, describe_missing
 from softer_iou.ablation.network_pass import run_live
 from softer_iou.ablation.tuning import Tuner
@@ -32,6 +34,7 @@ class Options:
     metric: str = "AP"
     budget_ms: float | None = None
     refine: bool = True  # include the default rows that need a second pass of the network
+    removers: Sequence[Path] = ()  # files of learned removers, each a row
 
     def __post_init__(self) -> None:
         if self.metric not in METRICS:
@@ -82,21 +85,33 @@ def run_study(inputs: Inputs, options: Options) -> Study:
     for pipeline in asked.values():
         pipeline.check(available)
     defaults = {name: capped(spec, cap) for name, spec in METHODS.items()}
+    learned = {f"Learned: {path.parent.name}": remover_pipeline(path, cap) for path in options.removers}
+    defaults |= learned
     unavailable = [
         Unavailable(name, str(pipeline), describe_missing(pipeline.needs - available))
         for name, pipeline in defaults.items()
         if pipeline.needs - available
     ]
+    for name, pipeline in (defaults | asked).items():
+        if has_learned_on(pipeline, reporting.dataset):
+            unavailable.append(
+                Unavailable(name, str(pipeline), "reporting images that it has not learned on")
+            )
     rows = {
         name: pipeline
         for name, pipeline in defaults.items()
         if reporting.supports(pipeline) or (options.refine and pipeline.needs <= available)
     } | asked
+    rows = {
+        name: pipeline for name, pipeline in rows.items() if name not in {row.name for row in unavailable}
+    }
 
     logger.info("Tuning for %s on %d images", options.metric, len(tuning.dataset.images))
     tuner = Tuner(tuning, options.metric, cap, options.budget_ms)
     baseline = Choice.fit(rows[BASELINE], tuning)
-    tuned = Choice.fit(tuner.search(rows.values()), tuning)
+    tuned = Choice.fit(
+        tuner.search([p for p in rows.values() if not has_learned_on(p, tuning.dataset)]), tuning
+    )
     rows[TUNED] = tuned.pipeline
     sweeps = tuner.sweeps()
 

@@ -17,6 +17,7 @@ COMMANDS = {
     "demo": "train a small detector on generated scenes and compare post-processors",
     "train": "train or evaluate a detector",
     "ablate": "compare and tune post-processors from one pass of the network",
+    "learn-nms": "train a network that takes the place of NMS",
     "predict": "detect objects in images, folders and video",
     "evaluate": "score a COCO results file against a dataset",
     "check-data": "list every problem in a dataset",

@@ -10,7 +10,9 @@ SCENES = {"train": 1200, "val": 150, "test": 200}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--output", type=Path, default=Path("runs/demo"), metavar="DIR", help="default: runs/demo")
+    parser.add_argument(
+        "--output", type=Path, default=Path("runs/demo"), metavar="DIR", help="default: runs/demo"
+    )
     parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="settings for the training")
 
 
@@ -23,5 +25,13 @@ def run(args: argparse.Namespace) -> int:
         raise UserError(f"{args.output} holds a run that is not the demo's: choose another --output")
     print(f"Generating {sum(SCENES.values())} scenes in {scenes}", flush=True)
     generate_scenes(scenes, SCENES)
-    train = ["train", "--config", str(SHIPPED / "demo.yaml"), "--data", str(scenes), "--output", str(args.output)]
+    train = [
+        "train",
+        "--config",
+        str(SHIPPED / "demo.yaml"),
+        "--data",
+        str(scenes),
+        "--output",
+        str(args.output),
+    ]
     return main([*train, "--resume", *args.overrides]) or main(["ablate", str(args.output)])

@@ -34,12 +34,19 @@ class _Graph(nn.Module):
     def __init__(self, detector: Detector) -> None:
         super().__init__()
         self.model, self.detector = detector.model, detector
-        self.fields = ["boxes", "scores", "classes", *sorted(detector.heads.available - {"context", "features"})]
+        self.fields = [
+            "boxes",
+            "scores",
+            "classes",
+            *sorted(detector.heads.available - {"context", "features"}),
+        ]
 
     def forward(self, image: Tensor, original_size: Tensor) -> tuple[Tensor, ...]:
         channels = image.permute(2, 0, 1).float()
         channels = channels.flip(0) if self.detector.cfg.INPUT.FORMAT == "BGR" else channels
-        seen = self.detector.forward({"image": channels, "height": original_size[0], "width": original_size[1]})
+        seen = self.detector.forward(
+            {"image": channels, "height": original_size[0], "width": original_size[1]}
+        )
         return tuple(getattr(seen.candidates, name) for name in self.fields)
 
 
@@ -94,7 +101,9 @@ def _test_images(samples: list[Path]) -> dict[str, np.ndarray]:
     blocks = np.random.default_rng(0).integers(0, 256, (5, 6, 3), np.uint8).repeat(32, 0).repeat(32, 1)
     sources = [read_image(sample) for sample in samples] or [blocks]
     images = {
-        f"scene {width}×{height}": np.array(Image.fromarray(sources[i % len(sources)]).resize((width, height)))
+        f"scene {width}×{height}": np.array(
+            Image.fromarray(sources[i % len(sources)]).resize((width, height))
+        )
         for i, (height, width) in enumerate(_SIZES)
     }
     images |= {str(sample): rgb for sample, rgb in zip(samples, sources, strict=False)}
@@ -120,7 +129,9 @@ def _compare(graph: _Graph, content: bytes, images: dict[str, np.ndarray]) -> No
         inputs = _inputs(graph, rgb)
         found = runtime.run(None, {"image": inputs[0].numpy(), "original_size": inputs[1].numpy()})
         theirs, ours = (
-            torch.column_stack([torch.as_tensor(c) / t for c, t in zip(columns, tolerance, strict=True)]).double()
+            torch.column_stack(
+                [torch.as_tensor(c) / t for c, t in zip(columns, tolerance, strict=True)]
+            ).double()
             for columns in (found, graph(*inputs))
         )
         # Rounding may move a candidate across the score floor or a proposal across the RPN's cut. In an
@@ -133,6 +144,10 @@ def _compare(graph: _Graph, content: bytes, images: dict[str, np.ndarray]) -> No
             agreed, compared = same >= 0.95 * max(len(ours), len(theirs)) - 1, compared + same
         if not agreed:
             raise UserError(f"ONNX Runtime and PyTorch disagree on {name}, so nothing was written")
-        logger.info("%s: %d candidates in PyTorch, %d in ONNX Runtime; they agree.", name, len(ours), len(theirs))
+        logger.info(
+            "%s: %d candidates in PyTorch, %d in ONNX Runtime; they agree.", name, len(ours), len(theirs)
+        )
     if not compared:
-        raise UserError("the model finds nothing in the test images, so nothing was checked: give --sample IMAGE")
+        raise UserError(
+            "the model finds nothing in the test images, so nothing was checked: give --sample IMAGE"
+        )

@@ -87,7 +87,9 @@ def train(cfg: CfgNode, resume: bool = False, split: str | None = None) -> dict[
         return _score_all(Detector(cfg, model, class_names), to_score, folder)
 
 
-def evaluate_only(cfg: CfgNode, weights: str, split: str | None = None, trained_on: str = "") -> dict[str, Any]:
+def evaluate_only(
+    cfg: CfgNode, weights: str, split: str | None = None, trained_on: str = ""
+) -> dict[str, Any]:
     """Score `weights`, writing under `cfg.OUTPUT_DIR/inference` and nowhere else."""
     cfg, datasets = cfg.clone(), scoring_sets(cfg, split, trained_on)
     raise_detection_cap(cfg, max(map(max_detections, datasets)))

@@ -34,7 +34,9 @@ def find_files(paths: Sequence[Path]) -> list[Path]:
             inner = file.relative_to(path)
             hidden = any(part.startswith(".") for part in inner.parts)
             drawn = file.parent != path and (file.parent / RESULTS).exists()
-            if file.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES and not (hidden or drawn or file.is_dir()):
+            if file.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES and not (
+                hidden or drawn or file.is_dir()
+            ):
                 files.append(file)
     if not files:
         raise UserError(f"no images or videos in {', '.join(map(str, paths))}")
@@ -51,7 +53,9 @@ def fresh_folder(wanted: Path | None, default: Path) -> Path:
     return wanted
 
 
-def predict_files(predictor: Predictor, files: Sequence[Path], output: Path, pictures: bool = True) -> list[Path]:
+def predict_files(
+    predictor: Predictor, files: Sequence[Path], output: Path, pictures: bool = True
+) -> list[Path]:
     """Write the results and a picture or video per file. Returns the files that could not be read."""
     failed, taken = [], set[str]()
     with results_writer(output / RESULTS) as write, progress_bar() as bar:
@@ -74,21 +78,29 @@ def predict_files(predictor: Predictor, files: Sequence[Path], output: Path, pic
     return failed
 
 
-def _detect(predictor: Predictor, rgb: np.ndarray, draw: bool, **keys: Any) -> tuple[list[dict[str, Any]], Any]:
+def _detect(
+    predictor: Predictor, rgb: np.ndarray, draw: bool, **keys: Any
+) -> tuple[list[dict[str, Any]], Any]:
     found, names = predictor(rgb), predictor.class_names
     entries = result_entries(found, [keys.pop("image_id")], range(len(names)), names)
     return [entry | keys for entry in entries], draw_detections(rgb, found, names) if draw else None
 
 
-def _image(predictor: Predictor, file: Path, name: str, output: Path | None) -> Iterator[list[dict[str, Any]]]:
-    entries, picture = _detect(predictor, read_image(file), output is not None, image_id=name, file_name=str(file))
+def _image(
+    predictor: Predictor, file: Path, name: str, output: Path | None
+) -> Iterator[list[dict[str, Any]]]:
+    entries, picture = _detect(
+        predictor, read_image(file), output is not None, image_id=name, file_name=str(file)
+    )
     if output:
         with atomic_write(output / f"{name}.jpg") as target:
             picture.save(target, "JPEG", quality=92, subsampling=0)
     yield entries
 
 
-def _video(predictor: Predictor, file: Path, name: str, output: Path | None) -> Iterator[list[dict[str, Any]]]:
+def _video(
+    predictor: Predictor, file: Path, name: str, output: Path | None
+) -> Iterator[list[dict[str, Any]]]:
     if not file.is_file():  # OpenCV would take the name as a URL or a pattern
         raise UserError(f"Cannot use the video {file}: there is no such file")
     capture, writer = cv2.VideoCapture(str(file.resolve())), None
@@ -98,7 +110,9 @@ def _video(predictor: Predictor, file: Path, name: str, output: Path | None) -> 
             if not ok:
                 break
             keys = {"image_id": f"{name}/{frame}", "file_name": str(file), "frame": frame}
-            entries, picture = _detect(predictor, cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB), output is not None, **keys)
+            entries, picture = _detect(
+                predictor, cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB), output is not None, **keys
+            )
             if output:
                 codec, rate = cv2.VideoWriter.fourcc(*"mp4v"), round(capture.get(cv2.CAP_PROP_FPS), 2) or 25
                 writer = writer or cv2.VideoWriter(str(output / f"{name}.mp4"), codec, rate, picture.size)
@@ -107,7 +121,9 @@ def _video(predictor: Predictor, file: Path, name: str, output: Path | None) -> 
                 writer.write(cv2.cvtColor(np.asarray(picture), cv2.COLOR_RGB2BGR))
             yield entries
         if frame == 0:
-            raise UserError(f"Cannot use the video {file}: it is empty, damaged, or in a codec that OpenCV lacks")
+            raise UserError(
+                f"Cannot use the video {file}: it is empty, damaged, or in a codec that OpenCV lacks"
+            )
         if frame < 0.9 * (stated := capture.get(cv2.CAP_PROP_FRAME_COUNT)):  # containers only estimate it
             logger.warning("%s states %d frames, and only the first %d could be read.", file, stated, frame)
     finally:

@@ -77,7 +77,9 @@ class Predictor:
     def _detect(self, image: object) -> Detections:
         rgb = read_image(Path(image)) if isinstance(image, str | os.PathLike) else np.asarray(image)
         if rgb.dtype != np.uint8 or rgb.ndim != 3 or rgb.shape[2] != 3 or not rgb.size:
-            raise UserError(f"an image must be a path or RGB uint8 of shape (H, W, 3), not {rgb.dtype} {rgb.shape}")
+            raise UserError(
+                f"an image must be a path or RGB uint8 of shape (H, W, 3), not {rgb.dtype} {rgb.shape}"
+            )
         seen = self.detector(rgb)
         final = self.pipeline(seen.candidates, seen.context)
         return final[final.scores >= self.score_threshold].replace(voters=None).to("cpu")

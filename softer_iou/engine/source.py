@@ -11,7 +11,9 @@ from softer_iou.engine.detector import Detector
 from softer_iou.engine.run_folder import trained_weights
 
 # Settings that act after the candidates, or in training only.
-_NOT_SHAPING = tuple(f"MODEL.SOFTER_IOU.{key}" for key in ("PIPELINE", "SCORE_THRESHOLD", "TUNED_ON", "DATA", "SOLVER"))
+_NOT_SHAPING = tuple(
+    f"MODEL.SOFTER_IOU.{key}" for key in ("PIPELINE", "SCORE_THRESHOLD", "TUNED_ON", "DATA", "SOLVER")
+)
 
 
 class DetectorSource:

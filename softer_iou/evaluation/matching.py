@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 
 from softer_iou.evaluation.coco import AREA_RANGES, IOU_THRESHOLDS, METRICS, RECALLS
 from softer_iou.evaluation.truth import Ranked, Truth, overlap
+from softer_iou.ops.kernels.jit import kernel
 from softer_iou.postprocess import Detections
 
 FALSE, IGNORED = -1, -2
 
 
-@numba.njit(cache=True)
+@kernel
 def _match(
     boxes: np.ndarray,
     spans: np.ndarray,
@@ -49,7 +49,7 @@ def _match(
     return objects
 
 
-@numba.njit(cache=True)
+@kernel
 def _class_ap(
     objects: np.ndarray, images: np.ndarray, gt_images: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:

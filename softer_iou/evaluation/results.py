@@ -4,7 +4,9 @@ import io
 import json
 import re
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -40,21 +42,37 @@ def write_results(path: str | Path, detections: Detections, dataset: Dataset) ->
     Beside COCO's keys, an entry has `category_name` and `class_score`, and `pred_iou` and `box_std`
     (of x1, y1, x2, y2, in pixels) where the detections have them.
     """
+    image_ids = [image.id for image in dataset.images]
+    with results_writer(path) as write:
+        for start in range(0, len(detections), _ROWS_AT_ONCE):
+            part = detections[torch.arange(start, min(start + _ROWS_AT_ONCE, len(detections)))]
+            write(result_entries(part, image_ids, dataset.category_ids, dataset.class_names))
+
+
+def result_entries(
+    detections: Detections, image_ids: Sequence[Any], category_ids: Sequence[Any], class_names: Sequence[str]
+) -> list[dict[str, Any]]:
+    """The entries of a results file, under the ids that `images` and `classes` index."""
+    detections = detections.to("cpu")
+    columns = {
+        "image_id": [image_ids[index] for index in detections.images.tolist()],
+        "category_id": [category_ids[index] for index in detections.classes.tolist()],
+        "category_name": [class_names[index] for index in detections.classes.tolist()],
+    }
+    for key, (name, _) in _NUMBERS.items():
+        if (column := getattr(detections, name)) is not None:
+            values = column.detach().double().numpy()
+            columns[key] = (to_xywh(values) if key == "bbox" else values).tolist()
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+@contextmanager
+def results_writer(path: str | Path) -> Iterator[Callable[[Iterable[dict[str, Any]]], None]]:
+    """Yield a function that appends entries. The file appears, whole, when the block ends."""
+    separators = chain([b"\n"], repeat(b",\n"))
     with atomic_write(path) as file:
         file.write(b"[")
-        for start in range(0, len(detections), _ROWS_AT_ONCE):
-            part = detections[torch.arange(start, min(start + _ROWS_AT_ONCE, len(detections)))].to("cpu")
-            columns = {
-                "image_id": [dataset.images[index].id for index in part.images.tolist()],
-                "category_id": [dataset.category_ids[index] for index in part.classes.tolist()],
-                "category_name": [dataset.class_names[index] for index in part.classes.tolist()],
-            }
-            for key, (name, _) in _NUMBERS.items():
-                if (column := getattr(part, name)) is not None:
-                    values = column.detach().double().numpy()
-                    columns[key] = (to_xywh(values) if key == "bbox" else values).tolist()
-            entries = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
-            file.write((("," if start else "") + ",".join(f"\n{json.dumps(e)}" for e in entries)).encode())
+        yield lambda entries: file.writelines(next(separators) + json.dumps(e).encode() for e in entries)
         file.write(b"\n]\n")
 
 
@@ -73,6 +91,11 @@ def read_results(path: str | Path, dataset: Dataset) -> Detections:
             "Name the split that these results are for with --split."
         )
     return align(candidates, dataset)
+
+
+def read_candidates(path: Path) -> Candidates:
+    """Read a candidates file or, under any other suffix, a COCO results file."""
+    return Candidates.load(path) if path.suffix.lower() == ".npz" else parse_results(path)
 
 
 def parse_results(path: str | Path) -> Candidates:

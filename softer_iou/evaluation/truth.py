@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 
 from softer_iou.data import Dataset
+from softer_iou.ops.kernels.jit import kernel
 from softer_iou.postprocess import Detections
 
 COCO_CAP = 100
@@ -21,7 +21,7 @@ def max_detections(dataset: Dataset) -> int:
     return COCO_CAP if most <= COCO_CAP else COCO_CAP * math.ceil(2 * most / COCO_CAP)
 
 
-@numba.njit(cache=True)
+@kernel
 def overlap(box: np.ndarray, truth: np.ndarray, region: bool) -> float:
     """IoU of two boxes; with `region`, the share of `box` that lies inside `truth`."""
     width = min(box[2], truth[2]) - max(box[0], truth[0])
@@ -32,7 +32,7 @@ def overlap(box: np.ndarray, truth: np.ndarray, region: bool) -> float:
     return shared / (own if region else own + (truth[2] - truth[0]) * (truth[3] - truth[1]) - shared)
 
 
-@numba.njit(cache=True)
+@kernel
 def _nearest(
     boxes: np.ndarray, spans: np.ndarray, gt_boxes: np.ndarray, gt_crowd: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:

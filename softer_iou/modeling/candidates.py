@@ -8,9 +8,9 @@ import torch
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
-from softer_iou.ops.geometry import clip, is_proper
 from softer_iou.modeling.iou_branch import Features, IoUBranch
 from softer_iou.modeling.predictor import of_class
+from softer_iou.ops.geometry import clip, is_proper
 from softer_iou.postprocess import Detections, Pipeline
 
 ImageSizes = Sequence[tuple[int, int]]

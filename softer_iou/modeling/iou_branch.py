@@ -10,9 +10,9 @@ from detectron2.layers import ShapeSpec
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
-from softer_iou.ops.geometry import is_proper, paired_iou, pixels_per_delta, sides
 from softer_iou.modeling.jitter import jitter_boxes
 from softer_iou.modeling.pooler import PyramidPooler, image_indices
+from softer_iou.ops.geometry import is_proper, paired_iou, pixels_per_delta, sides
 from softer_iou.ops.kl_loss import kl_loss, precision
 
 Features = Mapping[str, Tensor]

@@ -9,9 +9,9 @@ from detectron2.structures import ImageList, Instances
 from torch import Tensor
 
 from softer_iou.modeling.candidates import ImageSizes, available_fields, finish, size_tensor
-from softer_iou.ops.geometry import clip, is_proper
 from softer_iou.modeling.iou_branch import IoUBranch
 from softer_iou.modeling.roi_heads import branch_arguments
+from softer_iou.ops.geometry import clip, is_proper
 from softer_iou.postprocess import Detections, Pipeline
 
 Predictions = list[list[Tensor]]

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from softer_iou.modeling.candidates import available_fields, finish, select
 from softer_iou.modeling.config import pipeline_spec
-from softer_iou.ops.geometry import clip
 from softer_iou.modeling.iou_branch import Features, IoUBranch
 from softer_iou.modeling.pooler import PyramidPooler, image_indices
 from softer_iou.modeling.predictor import SofterOutputLayers, of_class
+from softer_iou.ops.geometry import clip
 from softer_iou.postprocess import Detections, Pipeline
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from softer_iou import ops
 from softer_iou.modeling.candidates import ImageSizes
-from softer_iou.ops.geometry import clip, sides
 from softer_iou.modeling.pooler import image_indices
+from softer_iou.ops.geometry import clip, sides
 
 
 @PROPOSAL_GENERATOR_REGISTRY.register()

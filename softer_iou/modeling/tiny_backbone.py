@@ -11,7 +11,9 @@ class TinyNet(Backbone):
 
     def __init__(self, in_channels: int = 3) -> None:
         super().__init__()
-        self.c3 = nn.Sequential(_conv(in_channels, 16, 2), _conv(16, 32, 2), _conv(32, 48, 2), _conv(48, 48, 1))
+        self.c3 = nn.Sequential(
+            _conv(in_channels, 16, 2), _conv(16, 32, 2), _conv(32, 48, 2), _conv(48, 48, 1)
+        )
         self.c4 = nn.Sequential(_conv(48, 64, 2), _conv(64, 64, 1))
         self._out_features = ["c3", "c4"]
         self._out_feature_channels, self._out_feature_strides = {"c3": 48, "c4": 64}, {"c3": 8, "c4": 16}
@@ -22,7 +24,9 @@ class TinyNet(Backbone):
 
 
 def _conv(in_channels: int, channels: int, stride: int) -> Conv2d:
-    return Conv2d(in_channels, channels, 3, stride, 1, bias=False, norm=nn.BatchNorm2d(channels), activation=nn.ReLU())
+    return Conv2d(
+        in_channels, channels, 3, stride, 1, bias=False, norm=nn.BatchNorm2d(channels), activation=nn.ReLU()
+    )
 
 
 @BACKBONE_REGISTRY.register()

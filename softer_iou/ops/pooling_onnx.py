@@ -36,5 +36,5 @@ def _pool_windows(
     for r in range(top.size(0)):
         window = level[top[r] : bottom[r], left[r] : right[r]]
         rows = wy[r, :, : window.size(0)] @ window.flatten(1)
-        pooled.append((wx[r, :, : window.size(1)] @ rows.view(1, wy.size(1), -1, level.size(2))))
+        pooled.append(wx[r, :, : window.size(1)] @ rows.view(1, wy.size(1), -1, level.size(2)))
     return torch.cat(pooled)

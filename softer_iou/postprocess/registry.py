@@ -76,7 +76,9 @@ def register_stage(
         fixed, more = ((), needs) if callable(needs) else (needs, None)
         wanted = _field_names(key, fixed) | ({"context"} & {parameter.name for parameter in parameters})
         added = _field_names(key, provides)
-        STAGES[key] = Stage(key, function, settings, wanted, added, suppresses, stops_early, per_row, check, more)
+        STAGES[key] = Stage(
+            key, function, settings, wanted, added, suppresses, stops_early, per_row, check, more
+        )
         return function
 
     return register(name) if callable(name) else register

@@ -37,7 +37,9 @@ def test_loading_never_runs_code(name, tmp_path):
 @pytest.mark.parametrize("protocol", [2, 4, 5])
 def test_the_model_zoos_format_loads(protocol, trained_run, tmp_path):
     state = {key: value.contiguous().numpy() for key, value in weights(trained_run).items()}
-    (tmp_path / "w.pkl").write_bytes(pickle.dumps({"model": state, "__author__": "Detectron2 Model Zoo"}, protocol))
+    (tmp_path / "w.pkl").write_bytes(
+        pickle.dumps({"model": state, "__author__": "Detectron2 Model Zoo"}, protocol)
+    )
     assert same_weights(read_weights(str(tmp_path / "w.pkl")).model, weights(trained_run))
 
 
@@ -46,9 +48,19 @@ def test_caffe2s_imagenet_format_loads(tmp_path):
     blobs = {"fc1000_w": np.zeros((2, 2), np.float32)}
     for key, value in model.backbone.bottom_up.state_dict().items():
         name = key.replace("stem.conv1.norm", "res_conv1_bn").replace("stem.", "").replace(".norm", "_bn")
-        for ours, theirs in {".conv1": ".branch2a", ".conv2": ".branch2b", ".conv3": ".branch2c", "shortcut": "branch1"}.items():
+        for ours, theirs in {
+            ".conv1": ".branch2a",
+            ".conv2": ".branch2b",
+            ".conv3": ".branch2c",
+            "shortcut": "branch1",
+        }.items():
             name = name.replace(ours, theirs)
-        name = name.replace("_bn.weight", "_bn_s").replace(".bias", "_b").replace(".weight", "_w").replace(".", "_")
+        name = (
+            name.replace("_bn.weight", "_bn_s")
+            .replace(".bias", "_b")
+            .replace(".weight", "_w")
+            .replace(".", "_")
+        )
         if "running" not in name:
             blobs[name] = np.full(value.shape, 2, np.float32)
     (tmp_path / "R-50.pkl").write_bytes(pickle.dumps(blobs, 2))

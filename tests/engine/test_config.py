@@ -17,10 +17,20 @@ def written(tmp_path, text):
     return tmp_path / "c.yaml"
 
 
-@pytest.mark.parametrize("name", ["coco_r50_fpn_1x", "configs/coco_r101_fpn_3x.yaml", "voc_r50_fpn", "r18_cpu"])
+@pytest.mark.parametrize(
+    "name", ["coco_r50_fpn_1x", "configs/coco_r101_fpn_3x.yaml", "voc_r50_fpn", "r18_cpu"]
+)
 def test_shipped_configs_train(name, scenes, tmp_path):
     small = "SOLVER.IMS_PER_BATCH 1 INPUT.MIN_SIZE_TRAIN [64] INPUT.MIN_SIZE_TEST 32 MODEL.RPN.POST_NMS_TOPK_TEST 5"
-    more = [*small.split(), "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", 8, "MODEL.RESNETS.NORM", "BN", "MODEL.WEIGHTS", ""]
+    more = [
+        *small.split(),
+        "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE",
+        8,
+        "MODEL.RESNETS.NORM",
+        "BN",
+        "MODEL.WEIGHTS",
+        "",
+    ]
     assert train(scenes, tmp_path, *more, config=name, steps=1) == 0
     for file in tmp_path.glob("*.pth"):
         file.unlink()
@@ -54,7 +64,12 @@ def test_yaml_never_runs_code(tmp_path):
 
 
 def test_files_as_windows_and_detectron2s_main_branch_write_them(tmp_path):
-    cfg = load_config(written(tmp_path, "\ufeffFLOAT32_PRECISION: ''\r\nSOLVER:\r\n  BASE_LR: 1e-3\r\n  NUM_DECAYS: 3\r\n  GAMMA: 1\r\n  STEPS: (1, 2)\r\nMODEL: {ROI_HEADS: {NAME: StandardROIHeads}}"))  # noqa: E501
+    cfg = load_config(
+        written(
+            tmp_path,
+            "\ufeffFLOAT32_PRECISION: ''\r\nSOLVER:\r\n  BASE_LR: 1e-3\r\n  NUM_DECAYS: 3\r\n  GAMMA: 1\r\n  STEPS: (1, 2)\r\nMODEL: {ROI_HEADS: {NAME: StandardROIHeads}}",
+        )
+    )  # noqa: E501
     assert (cfg.SOLVER.BASE_LR, cfg.SOLVER.GAMMA, cfg.SOLVER.STEPS) == (0.001, 1.0, (1, 2))
 
 
@@ -87,7 +102,9 @@ def test_schedules_are_detectron2s(name):
     import torch
     from detectron2.solver import build_lr_scheduler
 
-    overrides = f"SOLVER.LR_SCHEDULER_NAME {name} SOLVER.MAX_ITER 40 SOLVER.STEPS (20,30) SOLVER.WARMUP_ITERS 5"
+    overrides = (
+        f"SOLVER.LR_SCHEDULER_NAME {name} SOLVER.MAX_ITER 40 SOLVER.STEPS (20,30) SOLVER.WARMUP_ITERS 5"
+    )
     cfg = load_config("voc_r50_fpn", overrides.split())
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1.0)
     scheduler = build_lr_scheduler(cfg, optimizer)

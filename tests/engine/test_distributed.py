@@ -26,11 +26,22 @@ Trainer.step = spied
 """
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 ALONE = [sys.executable, "-m", "softer_iou"]
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=localhost", "--nproc-per-node=2", "-m", "softer_iou"]
+TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr=localhost",
+    "--nproc-per-node=2",
+    "-m",
+    "softer_iou",
+]
 
 
 def run(*command):
-    return subprocess.run(list(map(str, command)), env=ONE_THREAD, capture_output=True, text=True, timeout=600)
+    return subprocess.run(
+        list(map(str, command)), env=ONE_THREAD, capture_output=True, text=True, timeout=600
+    )
 
 
 def test_ranks_keep_equal_weights_when_one_has_no_foreground(scenes, tmp_path):

@@ -28,7 +28,12 @@ def test_paths_arrays_and_batches_give_the_evaluations_detections(trained_run, p
     predictor = Predictor(trained_run, score_threshold=0)
     expected = [r["score"] for r in results(trained_run) if r["image_id"] == 1]
     array = read_image(photos[0])
-    for found in (predictor(photos[0]), predictor(array), predictor([array, str(photos[1])])[0], predictor(array[None])[0]):
+    for found in (
+        predictor(photos[0]),
+        predictor(array),
+        predictor([array, str(photos[1])])[0],
+        predictor(array[None])[0],
+    ):
         assert found.scores.tolist() == expected
     with pytest.raises(UserError, match="RGB uint8"):
         predictor(array / 255)
@@ -37,21 +42,28 @@ def test_paths_arrays_and_batches_give_the_evaluations_detections(trained_run, p
 def test_boxes_and_std_are_in_the_images_own_pixels(trained_run, photos):
     detector = Predictor(trained_run).detector
     image = {"image": torch.from_numpy(read_image(photos[0])).permute(2, 0, 1)}
-    small, large = (detector.forward(image | {"width": 128 * x, "height": 128 * y}).candidates for x, y in ((1, 1), (4, 2)))
+    small, large = (
+        detector.forward(image | {"width": 128 * x, "height": 128 * y}).candidates
+        for x, y in ((1, 1), (4, 2))
+    )
     for field in ("boxes", "box_std", "next_boxes", "next_std"):
         torch.testing.assert_close(getattr(large, field), getattr(small, field) * torch.tensor([4, 2, 4, 2]))
     torch.testing.assert_close(large.pred_iou, small.pred_iou)
 
 
 def test_refinement_raises_the_predicted_iou(trained_run, photos):
-    before, after = (Predictor(trained_run, spec, 0)(photos[0]) for spec in ("nms | top(20)", "nms | top(20) | refine"))
+    before, after = (
+        Predictor(trained_run, spec, 0)(photos[0]) for spec in ("nms | top(20)", "nms | top(20) | refine")
+    )
     assert after.pred_iou.mean() > before.pred_iou.mean() and not torch.equal(after.boxes, before.boxes)
 
 
 def test_the_tuned_pipeline_is_used_only_with_its_own_weights(trained_run, tmp_path, caplog):
     run = shutil.copytree(trained_run, tmp_path / "run")
     (run / "ablation").mkdir()
-    (run / "ablation" / "best.yaml").write_text(DetectorSource(run, None, None).config_yaml("nms | top(3)", 0.125))
+    (run / "ablation" / "best.yaml").write_text(
+        DetectorSource(run, None, None).config_yaml("nms | top(3)", 0.125)
+    )
     assert (str(Predictor(run).pipeline), Predictor(run).score_threshold) == ("nms | top(3)", 0.125)
     content = torch.load(run / "model_final.pth")
     content["model"]["roi_heads.box_head.fc1.bias"] += 1

@@ -56,7 +56,10 @@ def test_a_stock_model_gives_stock_detections(kind, photo, tmp_path):
     if kind in ("mask", "keypoint"):
         shapes = predictor.detector.masks_and_keypoints(predictor.detector(photo), found)
         field = f"pred_{kind}s"
-        assert torch.isclose(shapes.get(field).float(), expected.get(field).float(), atol=1e-2).float().mean() > 0.99
+        assert (
+            torch.isclose(shapes.get(field).float(), expected.get(field).float(), atol=1e-2).float().mean()
+            > 0.99
+        )
 
 
 @pytest.mark.parametrize("kind", ["faster", "cascade", "retinanet"])
@@ -87,7 +90,10 @@ def test_fine_tuning_keeps_a_stock_regressor_as_centre_and_size(scenes, tmp_path
     config = tmp_path / "stock" / "config.yaml"
     assert train(scenes, tmp_path / "joint", *start, config=config) == 0
     assert torch.load(tmp_path / "joint" / "model_final.pth")["softer_iou"]["box_encoding"] == "center"
-    assert train(scenes, tmp_path / "bad", *start, "MODEL.SOFTER_IOU.BOX_ENCODING", "corners", config=config) == 2
+    assert (
+        train(scenes, tmp_path / "bad", *start, "MODEL.SOFTER_IOU.BOX_ENCODING", "corners", config=config)
+        == 2
+    )
     assert "BOX_ENCODING to center" in capsys.readouterr().err
 
 
@@ -113,7 +119,10 @@ def test_masks_and_keypoints_train_and_are_scored(kind, metric, scenes, tmp_path
 
 
 def test_a_registered_dataset_scores_as_its_folder_does(trained_run, registered, tmp_path):
-    assert evaluate(trained_run, tmp_path, "MODEL.SOFTER_IOU.DATA", "", "DATASETS.TEST", f"['{registered}']") == 0
+    assert (
+        evaluate(trained_run, tmp_path, "MODEL.SOFTER_IOU.DATA", "", "DATASETS.TEST", f"['{registered}']")
+        == 0
+    )
     assert results(tmp_path) == results(trained_run)
     assert metrics(tmp_path)["AP"] == pytest.approx(metrics(trained_run)["AP"])
 
@@ -143,13 +152,17 @@ def test_the_heads_build_from_a_lazy_config():
         proposal_matcher=L(Matcher)(thresholds=[0.5], labels=[0, 1]),
         box_in_features=["p2"],
         box_pooler=pooler,
-        box_head=L(FastRCNNConvFCHead)(input_shape=L(ShapeSpec)(channels=4, height=3, width=3), conv_dims=[], fc_dims=[8]),
+        box_head=L(FastRCNNConvFCHead)(
+            input_shape=L(ShapeSpec)(channels=4, height=3, width=3), conv_dims=[], fc_dims=[8]
+        ),
         box_predictor=L(SofterOutputLayers)(
             input_shape=L(ShapeSpec)(channels=8),
             box2box_transform=L(Box2BoxTransform)(weights=(10, 10, 5, 5)),
             num_classes="${..num_classes}",
         ),
-        iou_branch=L(IoUBranch)(in_features=["p2"], in_channels=4, pooler=pooler, num_classes="${..num_classes}"),
+        iou_branch=L(IoUBranch)(
+            in_features=["p2"], in_channels=4, pooler=pooler, num_classes="${..num_classes}"
+        ),
         pipeline="iou_guided_nms | variance_vote | refine",
     )
     proposals = Instances((32, 32), proposal_boxes=Boxes(torch.tensor([[2.0, 2, 20, 20]])))

@@ -35,7 +35,16 @@ def at_step(monkeypatch, step, action):
 
 def test_a_run_learns_and_writes_what_users_read(trained_run):
     assert metrics(trained_run)["AP50"] > 15
-    wanted = {"image_id", "category_id", "bbox", "score", "category_name", "class_score", "pred_iou", "box_std"}
+    wanted = {
+        "image_id",
+        "category_id",
+        "bbox",
+        "score",
+        "category_name",
+        "class_score",
+        "pred_iou",
+        "box_std",
+    }
     assert results(trained_run)[0].keys() == wanted
     assert "loss_kl" in json.loads((trained_run / "metrics.json").read_text().splitlines()[0])
     assert any(trained_run.glob("events.out.tfevents.*"))
@@ -43,7 +52,9 @@ def test_a_run_learns_and_writes_what_users_read(trained_run):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_and_resuming_reaches_the_same_weights(number, scenes, unbroken, tmp_path, monkeypatch):
+def test_a_signal_saves_and_resuming_reaches_the_same_weights(
+    number, scenes, unbroken, tmp_path, monkeypatch
+):
     at_step(monkeypatch, 4, lambda _: signal.raise_signal(number))
     with pytest.raises(SystemExit) as stop:
         train(scenes, tmp_path, *EVERY_TWO, steps=16)
@@ -107,13 +118,17 @@ def test_classes_match_by_name_whatever_their_ids(scenes, trained_run, tmp_path)
     data = shutil.copytree(scenes, tmp_path / "data")
     for path in data.rglob("*.json"):
         labels = json.loads(path.read_text())
-        for entry, key in [(c, "id") for c in labels["categories"]] + [(a, "category_id") for a in labels["annotations"]]:
+        for entry, key in [(c, "id") for c in labels["categories"]] + [
+            (a, "category_id") for a in labels["annotations"]
+        ]:
             entry[key] = 20 - entry[key]
         labels["categories"].append({"id": 0, "name": "shapes"})
         path.write_text(json.dumps(labels))
     assert evaluate(trained_run, tmp_path, "--data", data) == 0
     assert metrics(tmp_path)["AP"] == pytest.approx(metrics(trained_run)["AP"])
-    assert [20 - r["category_id"] for r in results(tmp_path)] == [r["category_id"] for r in results(trained_run)]
+    assert [20 - r["category_id"] for r in results(tmp_path)] == [
+        r["category_id"] for r in results(trained_run)
+    ]
 
 
 def test_fine_tuning_on_other_classes_restarts_the_class_layers(scenes, trained_run, tmp_path, capsys):
@@ -128,13 +143,19 @@ def test_fine_tuning_on_other_classes_restarts_the_class_layers(scenes, trained_
 @pytest.mark.parametrize("crop", ["relative_range", "absolute"])
 def test_cropped_batches_train(crop, scenes, tmp_path):
     size = "[0.3, 0.3]" if crop == "relative_range" else "[50, 500]"
-    assert train(scenes, tmp_path, "INPUT.CROP.ENABLED", True, "INPUT.CROP.TYPE", crop, "INPUT.CROP.SIZE", size) == 0
+    assert (
+        train(scenes, tmp_path, "INPUT.CROP.ENABLED", True, "INPUT.CROP.TYPE", crop, "INPUT.CROP.SIZE", size)
+        == 0
+    )
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("precision", ["float32", "auto"])
 def test_training_on_a_gpu(precision, scenes, tmp_path):
-    assert train(scenes, tmp_path, "MODEL.DEVICE", "cuda", "MODEL.SOFTER_IOU.PRECISION", precision, steps=120) == 0
+    assert (
+        train(scenes, tmp_path, "MODEL.DEVICE", "cuda", "MODEL.SOFTER_IOU.PRECISION", precision, steps=120)
+        == 0
+    )
     assert metrics(tmp_path)["AP50"] > 15
 
 

@@ -11,8 +11,8 @@ from softer_iou.engine.config import load_config
 from softer_iou.engine.model import build
 from softer_iou.modeling import PyramidPooler, SofterOutputLayers
 from softer_iou.modeling.candidates import select
-from softer_iou.ops.geometry import CornerTransform, paired_iou
 from softer_iou.modeling.jitter import jitter_boxes
+from softer_iou.ops.geometry import CornerTransform, paired_iou
 
 
 def predictor(**options):
@@ -49,7 +49,9 @@ def test_kl_loss_takes_the_true_class_on_foreground_over_all_rois(encoding):
     proposals.gt_boxes = Boxes(boxes + torch.tensor([5.0, 0, 0, 10]))  # errors of 0.5, 0, 0 and 2
     z = torch.tensor([[9.0] * 4 + [-0.75] * 4] * 2)
     with EventStorage():
-        losses = predictor(box_encoding=encoding).losses((torch.zeros(2, 3), torch.zeros(2, 8), z), [proposals])
+        losses = predictor(box_encoding=encoding).losses(
+            (torch.zeros(2, 3), torch.zeros(2, 8), z), [proposals]
+        )
     assert losses["loss_kl"].item() == pytest.approx(0.5 * (0.125 + 1.5) / 2, abs=1e-3)
 
 
@@ -72,7 +74,9 @@ def test_weights_of_the_same_shape_and_another_meaning_are_refused(stored, reade
 
 
 def test_candidates_keep_their_roi_when_others_are_not_finite():
-    boxes = torch.tensor([[0, 0, torch.nan, 5], [0, 0, torch.inf, 5], [5, 5, 1, 1], [1, 2, 30, 4], [0, 0, 5, 5]])
+    boxes = torch.tensor(
+        [[0, 0, torch.nan, 5], [0, 0, torch.inf, 5], [5, 5, 1, 1], [1, 2, 30, 4], [0, 0, 5, 5]]
+    )
     scores = torch.tensor([[0.9], [0.9], [0.9], [0.8], [0.05]])
     found, rows = select(scores, boxes, torch.zeros(5, dtype=torch.long), [(10, 20)], 0.05)
     assert rows.tolist() == [3] and found.boxes.tolist() == [[1, 2, 20, 4]]
@@ -84,7 +88,9 @@ def test_stock_poolers_give_stock_values(kind):
     maps, corner = [torch.randn(2, 3, n, n) for n in (64, 32, 16)], torch.rand(40, 2) * 100
     boxes = [Boxes(b) for b in torch.cat([corner, corner + 4 + torch.rand(40, 1) * 600], 1).split([25, 15])]
     scales = [1 / 8, 1 / 16, 1 / 32]
-    assert torch.equal(PyramidPooler(3, scales, kind)(maps, boxes), ROIPooler(3, scales, 0, kind)(maps, boxes))
+    assert torch.equal(
+        PyramidPooler(3, scales, kind)(maps, boxes), ROIPooler(3, scales, 0, kind)(maps, boxes)
+    )
 
 
 @pytest.mark.parametrize("boxes", [[], [8, 8, 40, 40]])

@@ -16,7 +16,9 @@ from softer_iou.ops import kl_loss
     ],
 )
 def test_formulas(error, z, options, expected):
-    assert kl_loss(torch.tensor(error), torch.tensor(z), **options).item() == pytest.approx(expected, abs=1e-6)
+    assert kl_loss(torch.tensor(error), torch.tensor(z), **options).item() == pytest.approx(
+        expected, abs=1e-6
+    )
 
 
 @pytest.mark.parametrize("form", ["absval", "log_var"])
@@ -32,4 +34,6 @@ def test_stays_finite_and_bounded_below(form, dtype):
     z = torch.tensor([0, 1e-6, 6e4, -6e4] * 2, dtype=dtype, requires_grad=True)
     loss = kl_loss(torch.tensor([0.0] * 4 + [300.0] * 4, dtype=dtype), z, form)
     loss.sum().backward()
-    assert loss.dtype == torch.float32 and loss.isfinite().all() and z.grad.isfinite().all() and loss.min() > -5
+    assert (
+        loss.dtype == torch.float32 and loss.isfinite().all() and z.grad.isfinite().all() and loss.min() > -5
+    )

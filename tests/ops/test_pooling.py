@@ -28,7 +28,11 @@ def random_rois(count, images, dtype=torch.float32):
 
 @pytest.mark.parametrize(
     ("ramp", "box", "expected"),
-    [(False, (-0.5, 1, 0.5, 2), 0.875), (False, (-0.5, -0.5, 0.5, 0.5), 0.765625), (True, (0.3, 0.2, 2.9, 1.6), 10.6)],
+    [
+        (False, (-0.5, 1, 0.5, 2), 0.875),
+        (False, (-0.5, -0.5, 0.5, 0.5), 0.765625),
+        (True, (0.3, 0.2, 2.9, 1.6), 10.6),
+    ],
 )
 def test_values_worked_out_by_formula(ramp, box, expected):
     features = torch.arange(5.0) + 10 * torch.arange(4.0)[:, None] if ramp else torch.ones(4, 5)

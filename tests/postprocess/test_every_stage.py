@@ -10,9 +10,7 @@ from ops.oracles import scene
 from softer_iou import Detections, Pipeline, UserError
 from softer_iou.postprocess import STAGES
 
-BUILT_IN = {
-    name: stage for name, stage in STAGES.items() if stage.function.__module__.startswith("softer_iou.")
-}
+BUILT_IN = {name: stage for name, stage in STAGES.items() if stage.function.__module__.endswith(".stages")}
 every_stage = pytest.mark.parametrize("name", BUILT_IN)
 # Set so that each removes a duplicate outright, where it would otherwise only lower its score.
 every_suppressor = pytest.mark.parametrize(

@@ -31,11 +31,18 @@ class ConvNMS(nn.Module):
         survives = torch.zeros(len(scene.boxes), len(_NMS_THRESHOLDS))
         for column, threshold in enumerate(_NMS_THRESHOLDS):
             survives[ops.nms(scene.boxes, scene.prior, threshold, scene.group), column] = 1
-        x, y = ((scene.offsets[..., :2] * _CELLS_PER_SIDE).round() + _GRID // 2).clamp(0, _GRID - 1).long().unbind(2)
+        x, y = (
+            ((scene.offsets[..., :2] * _CELLS_PER_SIDE).round() + _GRID // 2)
+            .clamp(0, _GRID - 1)
+            .long()
+            .unbind(2)
+        )
         others = scene.present & (scene.neighbours != scene.neighbours[:, :1])
         scores = (survives * scene.prior[:, None])[scene.neighbours]
         values = torch.cat([scores, (scene.overlaps * scene.better)[..., None]], 2) * others[..., None]
         cells = (y * _GRID + x)[..., None].expand_as(values)
-        maps = values.new_zeros(len(values), _GRID**2, values.shape[2]).scatter_reduce_(1, cells, values, "amax")
+        maps = values.new_zeros(len(values), _GRID**2, values.shape[2]).scatter_reduce_(
+            1, cells, values, "amax"
+        )
         parts = self.scores(maps[..., :-1].flatten(1)), self.overlaps(maps[..., -1])
         return self.out(F.relu(torch.cat([*parts, self.own(torch.cat([scene.own, survives], 1))], 1)))

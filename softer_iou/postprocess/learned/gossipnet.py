@@ -21,7 +21,11 @@ class _Block(nn.Module):
 
     def forward(self, state: Tensor, pairs: Tensor, neighbours: Tensor) -> Tensor:
         code = F.relu(self.reduce(state))
-        joined = self.pair(pairs) + self.as_listener(code)[:, None] + F.embedding(neighbours, self.as_speaker(code))
+        joined = (
+            self.pair(pairs)
+            + self.as_listener(code)[:, None]
+            + F.embedding(neighbours, self.as_speaker(code))
+        )
         # An empty place repeats the box itself, which leaves the maximum as it is.
         return state + self.expand(F.relu(self.message(F.relu(joined)).max(1).values))
 
@@ -32,7 +36,9 @@ class GossipNet(nn.Module):
         self.start = nn.Linear(own_width(inputs), _STATE)
         self.pair = nn.Sequential(nn.Linear(pair_width(inputs), _CODE), nn.ReLU())
         self.blocks = nn.ModuleList(_Block() for _ in range(_BLOCKS))
-        self.out = nn.Sequential(nn.ReLU(), nn.Linear(_STATE, _STATE), nn.ReLU(), nn.Linear(_STATE, THRESHOLDS))
+        self.out = nn.Sequential(
+            nn.ReLU(), nn.Linear(_STATE, _STATE), nn.ReLU(), nn.Linear(_STATE, THRESHOLDS)
+        )
 
     def forward(self, scene: Scene) -> Tensor:
         pairs = scene.pairs.where(scene.present[..., None], scene.pairs[:, :1])

@@ -31,14 +31,23 @@ class Remover(nn.Module):
 
     Args:
         inputs: the optional fields that it reads, of "box_std", "pred_iou" and, for "relation", "features".
-        learned_on: "split/id" of the images that it has seen, on which it must not be judged.
+        learned_on: "folder/file" of the images that it has seen, on which it must not be judged.
     """
 
     def __init__(
-        self, method: str, inputs: tuple[str, ...] = (), feature_width: int = 0, learned_on: tuple[str, ...] = ()
+        self,
+        method: str,
+        inputs: tuple[str, ...] = (),
+        feature_width: int = 0,
+        learned_on: tuple[str, ...] = (),
     ) -> None:
         super().__init__()
-        self.method, self.inputs, self.feature_width, self.learned_on = method, inputs, feature_width, learned_on
+        self.method, self.inputs, self.feature_width, self.learned_on = (
+            method,
+            inputs,
+            feature_width,
+            learned_on,
+        )
         self.network = NETWORKS[method](inputs, *([feature_width] if feature_width else []))
 
     def forward(self, scene: Scene) -> Tensor:
@@ -95,7 +104,9 @@ def _load(path: Path, *_stamp: int) -> Remover:
 def _needs(method: str, weights: str, **_settings: object) -> tuple[str, ...]:
     remover = load_remover(weights)
     if remover.method != method:
-        raise UserError(f"{weights} holds a {remover.method} network: name it as {remover.method}(weights=...)")
+        raise UserError(
+            f"{weights} holds a {remover.method} network: name it as {remover.method}(weights=...)"
+        )
     return remover.inputs
 
 

@@ -57,12 +57,17 @@ class Scene:
 
     def _find_neighbours(self) -> tuple[Tensor, Tensor]:
         own = torch.arange(len(self.rows))
-        neighbours, present = own[:, None].repeat(1, NEIGHBOURS), torch.zeros(len(own), NEIGHBOURS, dtype=torch.bool)
+        neighbours, present = (
+            own[:, None].repeat(1, NEIGHBOURS),
+            torch.zeros(len(own), NEIGHBOURS, dtype=torch.bool),
+        )
         start = 0
         for size in self.group_sizes.tolist():
             span, count = slice(start, start + size), min(size, NEIGHBOURS)
             overlap = paired_iou(self.boxes[span, None], self.boxes[span])
-            best = (overlap * (overlap > _MIN_OVERLAP) * self.prior[span].sqrt()).fill_diagonal_(2).topk(count)
+            best = (
+                (overlap * (overlap > _MIN_OVERLAP) * self.prior[span].sqrt()).fill_diagonal_(2).topk(count)
+            )
             neighbours[span, :count], present[span, :count] = best.indices + start, best.values > 0
             start += size
         return neighbours.where(present, own[:, None]), present
@@ -101,6 +106,11 @@ class Scene:
     def pairs(self) -> Tensor:
         """(n, NEIGHBOURS, pair_width): the geometry of each pair, and how the two candidates differ."""
         shift, ratio = self.offsets.split(2, 2)
-        columns = [self.overlaps * 4 - 2, self.better * 2.0 - 1, self.prior[self.neighbours] * 2 - 1, shift.norm(dim=2) * 4]
+        columns = [
+            self.overlaps * 4 - 2,
+            self.better * 2.0 - 1,
+            self.prior[self.neighbours] * 2 - 1,
+            shift.norm(dim=2) * 4,
+        ]
         difference = self.own[self.neighbours] - self.own[:, None]
         return torch.cat([torch.stack(columns, 2), shift.abs() * 4, ratio * 2, difference * 2], 2)

@@ -16,13 +16,17 @@ class YesNet(nn.Module):
         super().__init__()
         self.embed = nn.Sequential(nn.Linear(own_width(inputs) + pair_width(inputs) + 3, _WIDTH), nn.ReLU())
         self.gru = nn.GRU(_WIDTH, _WIDTH)
-        self.out = nn.Sequential(nn.Linear(2 * _WIDTH, 2 * _WIDTH), nn.ReLU(), nn.Linear(2 * _WIDTH, THRESHOLDS))
+        self.out = nn.Sequential(
+            nn.Linear(2 * _WIDTH, 2 * _WIDTH), nn.ReLU(), nn.Linear(2 * _WIDTH, THRESHOLDS)
+        )
 
     def forward(self, scene: Scene) -> Tensor:
         above = scene.overlaps * scene.better
         most, nearest = above.max(1)
         rows = torch.arange(len(above))
-        pressure = torch.stack([most * 4 - 2, above.square().sum(1).log1p(), scene.overlaps.square().sum(1).log1p()], 1)
+        pressure = torch.stack(
+            [most * 4 - 2, above.square().sum(1).log1p(), scene.overlaps.square().sum(1).log1p()], 1
+        )
         x = self.embed(torch.cat([scene.own, scene.pairs[rows, nearest], pressure], 1))
         order = pack_sequence(list(rows.split(scene.group_sizes.tolist())), enforce_sorted=False)
         read = self.gru(order._replace(data=x[order.data]))[0].data

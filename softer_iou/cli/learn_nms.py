@@ -1,0 +1,57 @@
+"""`softer-iou learn-nms`: train a duplicate remover on a detector's candidates."""
+
+import argparse
+from pathlib import Path
+
+from softer_iou.cli.sources import add_source_arguments, check_source, home, open_detector
+from softer_iou.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("method", choices=["relation", "gossipnet", "convnms", "yesnet"])
+    add_source_arguments(parser)
+    add = parser.add_argument
+    add("--learn-split", metavar="NAME", help="learn on this split, in place of part of the tuning one")
+    add(
+        "--without", action="append", default=[], choices=["box_std", "pred_iou", "features"], help="an input"
+    )
+    add("--steps", type=int, default=1200, metavar="N", help="default: 1200")
+    add("--output", type=Path, metavar="DIR", help="default: RUN/learned/METHOD, or runs/learned/METHOD")
+
+
+def run(args: argparse.Namespace) -> None:
+    check_source(args)
+    path = (args.output or home(args) / "learned" / args.method) / "remover.pth"
+    if path.exists():
+        raise UserError(f"{path} exists, and is not overwritten: remove it, or choose another --output.")
+    if args.steps < 1:
+        raise UserError("--steps must be at least 1.")
+
+    from softer_iou.ablation.bench import Bench
+    from softer_iou.ablation.learning import check_remover, learn, learning_images
+    from softer_iou.ablation.network_pass import collect
+    from softer_iou.ablation.splits import splits_for_file
+    from softer_iou.data import load_dataset
+    from softer_iou.evaluation.results import read_candidates
+    from softer_iou.postprocess import load_plugin
+
+    for file in args.plugin:
+        load_plugin(file)
+    if args.detections:
+        source, candidates = None, read_candidates(args.detections)
+        datasets = splits_for_file(args.data, args.tune_split, args.split, candidates)
+    else:
+        source, datasets = open_detector(args)
+    other = load_dataset(args.data, args.learn_split, need_images=bool(source)) if args.learn_split else None
+    parts = learning_images(datasets, other)
+    wanted = {"box_std", "pred_iou", *["features"] * (args.method == "relation")} - set(args.without)
+    inputs = tuple(sorted(wanted & (source.available if source else candidates.detections.fields)))
+    if source:
+        parts = [part.with_classes(source.class_names) for part in parts]
+        candidates = collect(
+            source, parts, None if "features" in inputs else home(args) / "learned" / "candidates.npz"
+        )
+
+    learning, checking = (Bench(candidates, part) for part in parts)
+    learn(args.method, learning, inputs, args.steps).save(path)
+    print(check_remover(path, checking))
