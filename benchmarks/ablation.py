@@ -106,7 +106,8 @@ def generated_row(name: str) -> str:
     if status:
         sys.exit(f"{name}: the ablation failed")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return f"| {images:,} | {images * CANDIDATES:,} | {kind} | {usage.ru_utime + usage.ru_stime:.0f} | {peak / 1e9:.2f} |"
+    cpu = usage.ru_utime + usage.ru_stime
+    return f"| {images:,} | {images * CANDIDATES:,} | {kind} | {cpu:.0f} | {peak / 1e9:.2f} |"
 
 
 def stock_evaluation(config: Path, weights: Path, dataset: "Dataset", folder: Path) -> None:

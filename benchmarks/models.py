@@ -27,7 +27,8 @@ from softer_iou.engine.trainer import Trainer
 
 # The config, the image's short edge, images per step, and candidates per image.
 MODELS = {"R18 recipe": ("r18_cpu", 320, 4, 250), "R50-FPN, 800 px": ("coco_r50_fpn_1x", 800, 1, 600)}
-STOCK = "MODEL.ROI_HEADS.NAME StandardROIHeads MODEL.PROPOSAL_GENERATOR.NAME RPN MODEL.ROI_BOX_HEAD.POOLER_TYPE ROIAlignV2"
+STOCK = """MODEL.ROI_HEADS.NAME StandardROIHeads  MODEL.PROPOSAL_GENERATOR.NAME RPN
+    MODEL.ROI_BOX_HEAD.POOLER_TYPE ROIAlignV2"""
 
 
 def _inputs(cfg: CfgNode, edge: int, images: int) -> tuple[list[dict], dict]:

@@ -65,3 +65,9 @@ def guarded(name: str, run: Callable[[argparse.Namespace], int | None], args: ar
         return 130
     finally:
         logger.removeHandler(handler)
+
+
+def run_or_exit(name: str, run: Callable[[argparse.Namespace], int | None], args: argparse.Namespace) -> None:
+    """`guarded`, as the whole life of a worker process."""
+    if status := guarded(name, run, args):
+        sys.exit(status)

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from softer_iou.cli import run_or_exit
 from softer_iou.cli.sources import add_source_arguments, check_source, home, open_detector
 from softer_iou.errors import UserError
 
@@ -14,10 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--metric", default="AP", metavar="NAME", help="tune for AP, AP50, AP75, AP90, APs, APm or APl")
     add("--budget-ms", type=float, metavar="MS", help="the most that the tuned pipeline may add per image")
     add("--no-refine", action="store_true", help="skip the default rows that need a second pass")
+    add("--num-gpus", type=int, default=1, metavar="N", help="processes that collect the candidates")
     add("--output", type=Path, metavar="DIR", help="default: RUN/ablation, or runs/ablation")
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int:
     check_source(args)
     if args.budget_ms is not None and not args.budget_ms > 0:
         raise UserError("--budget-ms must be a positive number of milliseconds.")
@@ -36,12 +38,24 @@ def run(args: argparse.Namespace) -> None:
     if args.detections:
         inputs = Inputs.from_file(args.detections, args.data, args.tune_split, args.split)
     else:
-        source, datasets = open_detector(args)
-        for spec in (source.pipeline, *args.pipeline):
-            Pipeline(spec).check(source.available)
-        output.mkdir(parents=True, exist_ok=True)  # an unwritable folder fails before the pass, not after it
-        inputs = Inputs.from_source(source, datasets, output)
+        from softer_iou.engine import launch
+        from softer_iou.engine.config import load_config
+
+        def collect() -> Inputs:
+            source, datasets = open_detector(args)
+            for spec in args.pipeline:
+                Pipeline(spec).check(source.available)
+            output.mkdir(parents=True, exist_ok=True)  # if it cannot be made, fail before the pass
+            return Inputs.from_source(source, datasets, output)
+
+        cfg = load_config(args.config or args.run)
+        if args.num_gpus > 1 and not launch.is_launched():
+            return launch.spawn(run_or_exit, ("ablate", run, args), cfg, args.num_gpus)
+        if (collected := launch.run_in_group(cfg, collect)) is None:
+            return 0  # the first process does the rest
+        inputs = collected
     study = run_study(inputs, options)
     title = (args.run or args.weights or args.config or args.detections).resolve().name
     print_table(write_report(study, inputs, output, title))
     print(f"Report: {output / 'report.html'}\nConfig: {output / 'best.yaml'}")
+    return 0

@@ -1,10 +1,10 @@
 """`softer-iou train`: train a detector, or score a trained one."""
 
 import argparse
-import sys
 from functools import partial
 from pathlib import Path
 
+from softer_iou.cli import run_or_exit
 from softer_iou.errors import UserError
 
 
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     config = find_config(args.config)
     cfg = load_config(config, overrides, training=not args.eval_only, freeze_detector=args.freeze_detector)
     if args.num_gpus > 1 and not launch.is_launched():
-        return launch.spawn(_worker, args, cfg, args.num_gpus)
+        return launch.spawn(run_or_exit, ("train", run, args), cfg, args.num_gpus)
 
     if args.eval_only:
         named = "MODEL.WEIGHTS" in overrides and not args.resume
@@ -61,10 +61,3 @@ def run(args: argparse.Namespace) -> int:
     prepare_process()
     launch.run_in_group(cfg, job)
     return 0
-
-
-def _worker(args: argparse.Namespace) -> None:
-    from softer_iou.cli import guarded
-
-    if status := guarded("train", run, args):
-        sys.exit(status)

@@ -73,6 +73,8 @@ def read_checkpoint(location: str | Path) -> Checkpoint:
     if about.get("version", 0) > FORMAT_VERSION:
         raise UserError(f"{location} was written by a newer softer-iou: upgrade to read it")
     state = data.get("model", data.get("blobs", data))
+    if not isinstance(state, dict):
+        raise UserError(f"{location} holds no state dict")
     tensors = {k: torch.as_tensor(v) for k, v in state.items() if isinstance(v, Tensor | np.ndarray)}
     caffe2 = path.suffix == ".pkl" and "__author__" not in data
     return Checkpoint(

@@ -10,12 +10,19 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import detector_postprocess
 from detectron2.structures import Instances
-from torch import Tensor, nn
+from torch import Tensor
 
 from softer_iou.data import ImageRecord, read_image
 from softer_iou.engine.hardware import autocast, choose_dtype
 from softer_iou.engine.inputs import Input, inference_input, prefetch
-from softer_iou.engine.model import build, is_backbone_only, load_detector, read_weights, stored_class_count
+from softer_iou.engine.model import (
+    Model,
+    build,
+    is_backbone_only,
+    load_detector,
+    read_weights,
+    stored_class_count,
+)
 from softer_iou.engine.progress import progress_bar
 from softer_iou.errors import UserError
 from softer_iou.modeling import SofterRetinaNet
@@ -41,7 +48,7 @@ class Pass:
 class Detector:
     """Images go through one at a time, so that no result depends on its neighbours' padding."""
 
-    def __init__(self, cfg: CfgNode, model: nn.Module, class_names: Sequence[str]) -> None:
+    def __init__(self, cfg: CfgNode, model: Model, class_names: Sequence[str]) -> None:
         self.cfg, self.model, self.class_names = cfg, model.eval(), tuple(class_names)
         self.heads = model if isinstance(model, SofterRetinaNet) else model.roi_heads
         self.device = next(model.parameters()).device

@@ -71,12 +71,13 @@ def export_onnx(predictor: Predictor, path: Path, samples: list[Path]) -> None:
     if not samples and (data := cfg.MODEL.SOFTER_IOU.DATA) and Path(data).exists():
         samples = [image.path for image in load_dataset(data, list_splits(data)[-1]).images[:2]]
     images = _test_images(samples)
+    axes = {"image": {0: "height", 1: "width"}} | {name: {0: "candidates"} for name in graph.fields}
     buffer = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):  # tracing warns of every check that it leaves out
         torch.onnx.export(
             graph, _inputs(graph, images["scene 640×480"]), buffer,  # type: ignore[arg-type]
             dynamo=False, opset_version=17, input_names=["image", "original_size"], output_names=graph.fields,
-            dynamic_axes={"image": {0: "height", 1: "width"}} | {name: {0: "candidates"} for name in graph.fields},
+            dynamic_axes=axes,
         )  # fmt: skip
     model = onnx.load_from_string(buffer.getvalue())
     about = {
@@ -135,7 +136,7 @@ def _compare(graph: _Graph, content: bytes, images: dict[str, np.ndarray]) -> No
             for columns in (found, graph(*inputs))
         )
         # Rounding may move a candidate across the score floor or a proposal across the RPN's cut. In an
-        # empty scene all proposals tie, so which of them survive is arbitrary, and only the best score counts.
+        # empty scene all proposals tie, so the survivors are arbitrary, and only the best score counts.
         if name == "empty scene":
             best = [float(max([floor / tolerance[1], *rows[:, 4]])) * tolerance[1] for rows in (theirs, ours)]
             agreed = abs(best[0] - best[1]) < 0.05

@@ -16,7 +16,8 @@ from softer_iou.data import ImageRecord, read_image
 from softer_iou.errors import UserError
 
 Input = dict[str, Any]
-A, B = TypeVar("A"), TypeVar("B")
+A = TypeVar("A")
+B = TypeVar("B")
 
 
 def inference_input(cfg: CfgNode, rgb: np.ndarray) -> Input:

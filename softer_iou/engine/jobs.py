@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode
 from detectron2.utils import comm
-from torch import nn
 
 from softer_iou.data import Dataset
 from softer_iou.engine import run_folder
@@ -18,6 +17,7 @@ from softer_iou.engine.config import raise_detection_cap
 from softer_iou.engine.datasets import check_labels, scoring_sets, training_sets
 from softer_iou.engine.detector import Detector
 from softer_iou.engine.model import (
+    Model,
     build,
     is_backbone_only,
     load_backbone,
@@ -111,7 +111,7 @@ def _score_all(detector: Detector, datasets: list[Dataset], output: Path) -> dic
 
 def _starting_model(
     cfg: CfgNode, start: Checkpoint | None, dataset: Dataset, resumed: bool
-) -> tuple[nn.Module, tuple[str, ...]]:
+) -> tuple[Model, tuple[str, ...]]:
     """The model that training starts from, and its classes. Sets the class count in `cfg`."""
     frozen, source = (
         cfg.MODEL.SOFTER_IOU.FREEZE_DETECTOR,

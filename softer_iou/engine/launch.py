@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,9 +14,11 @@ from torch.distributed.launcher import LaunchConfig, elastic_launch
 from softer_iou.engine.hardware import choose_device
 from softer_iou.errors import UserError
 
+T = TypeVar("T")
 
-def spawn(main: Callable[[Any], None], argument: Any, cfg: CfgNode, processes: int) -> int:
-    """Run `main(argument)` on this machine as `torchrun` would, and return the exit status."""
+
+def spawn(main: Callable[..., None], arguments: tuple[Any, ...], cfg: CfgNode, processes: int) -> int:
+    """Run `main(*arguments)` on this machine as `torchrun` would, and return the exit status."""
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
@@ -28,7 +30,7 @@ def spawn(main: Callable[[Any], None], argument: Any, cfg: CfgNode, processes: i
         local_addr="localhost", max_restarts=0,
     )  # fmt: skip
     try:
-        elastic_launch(config, main)(argument)
+        elastic_launch(config, main)(*arguments)
     except SignalException as stop:
         return 128 + stop.sigval
     except ChildFailedError as failure:
@@ -41,11 +43,10 @@ def is_launched() -> bool:
     return "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
-def run_in_group(cfg: CfgNode, job: Callable[[], Any]) -> None:
-    """Run `job` as one of the launched processes, or alone where there are none."""
+def run_in_group(cfg: CfgNode, job: Callable[[], T]) -> T | None:
+    """Run `job` as one of the launched processes, or alone. Only the first process gets its result."""
     if not is_launched():
-        job()
-        return
+        return job()
     on_gpu = choose_device(cfg).type == "cuda"
     if on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
@@ -58,7 +59,8 @@ def run_in_group(cfg: CfgNode, job: Callable[[], Any]) -> None:
     if not comm.is_main_process():
         logging.getLogger("softer_iou").setLevel(logging.ERROR)
     try:
-        job()
+        result = job()
         comm.synchronize()
+        return result if comm.is_main_process() else None
     finally:
         dist.destroy_process_group()

@@ -50,7 +50,7 @@ def score_shapes(
         for e in entries
     ]
     write_text(folder / "coco_shapes_results.json", json.dumps(named))
-    metrics = {}
+    metrics: dict[str, float] = {}
     for key, kind in (("segmentation", "segm"), ("keypoints", "keypoints")):
         labels = _labels(dataset, key)
         if labels and entries and key in entries[0]:

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Collection
+from typing import TypeAlias
 
 from detectron2.checkpoint.c2_model_loading import convert_c2_detectron_names
 from detectron2.config import CfgNode
-from detectron2.modeling import build_model
+from detectron2.modeling import GeneralizedRCNN, RetinaNet, build_model
 from torch import Tensor, nn
 
 from softer_iou.engine.checkpoint import Checkpoint, read_checkpoint
@@ -24,10 +25,11 @@ _EXTRA_HEADS = re.compile(r"\.(mask|keypoint)_head\.")
 # the box predictor checks itself.
 _UNCHECKED = re.compile(r"^pixel_(mean|std)$|\.cell_anchors\.|num_batches_tracked$|corner_deltas$")
 
+Model: TypeAlias = GeneralizedRCNN | RetinaNet
 State = dict[str, Tensor]
 
 
-def build(cfg: CfgNode) -> nn.Module:
+def build(cfg: CfgNode) -> Model:
     """The configured model with fresh weights, on the configured device."""
     cfg = cfg.clone()
     cfg.MODEL.DEVICE = str(choose_device(cfg))
@@ -60,9 +62,14 @@ def stored_class_count(cfg: CfgNode, checkpoint: Checkpoint) -> int:
     return next(counts, class_head(cfg).NUM_CLASSES)
 
 
-def load_backbone(model: nn.Module, checkpoint: Checkpoint, source: str) -> None:
+def pretrained_part(model: Model) -> nn.Module:
+    """The layers that ImageNet weights fill: the backbone without its FPN."""
+    return getattr(model.backbone, "bottom_up", model.backbone)
+
+
+def load_backbone(model: Model, checkpoint: Checkpoint, source: str) -> None:
     """Fill the whole ResNet. Caffe2's files fold the batch statistics into scale and shift."""
-    resnet = getattr(model.backbone, "bottom_up", model.backbone)
+    resnet = pretrained_part(model)
     wanted = resnet.state_dict()
     state = {key: value for key, value in checkpoint.model.items() if re.match(r"stem\.conv|res\d", key)}
     state = {key: value for key, value in state.items() if key in wanted or not key.endswith(".bias")}
@@ -71,7 +78,7 @@ def load_backbone(model: nn.Module, checkpoint: Checkpoint, source: str) -> None
 
 
 def load_detector(
-    model: nn.Module, state: State, source: str, *, training: bool = False, new_classes: bool = False
+    model: Model, state: State, source: str, *, training: bool = False, new_classes: bool = False
 ) -> list[str]:
     """Load every tensor, and return the names of those that keep their fresh values.
 
@@ -112,7 +119,7 @@ def _load(module: nn.Module, state: State, source: str, optional: Collection[str
     return list(fresh)
 
 
-def freeze_detector(model: nn.Module) -> None:
+def freeze_detector(model: Model) -> None:
     """Train only the added heads. Call it after `model.train()`, since it also stills the batch norms."""
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(bool(NEW_HEADS.search(name)))

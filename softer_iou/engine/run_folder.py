@@ -39,7 +39,7 @@ def resume_point(folder: Path, resume: bool) -> Path | None:
 
 
 def record_config(folder: Path, cfg: CfgNode, start: int) -> None:
-    """Write `config.yaml`. If it differs from the one there, list the changes and keep the old one beside it."""
+    """Write `config.yaml`. If it differs from the one there, list the changes and keep the old one."""
     path, text = folder / "config.yaml", cfg.dump()
     if path.exists():
         previous = path.read_text(encoding="utf-8")

@@ -22,10 +22,10 @@ T = TypeVar("T")
 
 
 def map_images(detector: Detector, dataset: Dataset, function: Callable[[Pass], T]) -> list[T]:
-    """`function` of every image's pass, in the dataset's order, on the first process; [] on the others."""
+    """`function` of every image's pass, in the dataset's order. The processes share the work."""
     rank, processes = comm.get_rank(), comm.get_world_size()
-    shares = comm.gather([function(seen) for seen in detector.run(dataset.images[rank::processes])])
-    return [shares[i % processes][i // processes] for i in range(len(dataset.images))] if shares else []
+    shares = comm.all_gather([function(seen) for seen in detector.run(dataset.images[rank::processes])])
+    return [shares[i % processes][i // processes] for i in range(len(dataset.images))]
 
 
 def join_images(per_image: list[Detections]) -> Detections:
@@ -50,7 +50,7 @@ def score(detector: Detector, dataset: Dataset, folder: Path) -> dict[str, Any]:
 
     logger.info("Scoring %d images of %s with: %s", len(dataset.images), dataset.split, pipeline)
     results = map_images(detector, dataset, finish)
-    if not results:
+    if not comm.is_main_process():
         return {}
     final, plain, shapes = (list(column) for column in zip(*results, strict=True))
     detections = join_images(final)

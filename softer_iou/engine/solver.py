@@ -9,13 +9,14 @@ from detectron2.config import CfgNode
 from detectron2.solver import get_default_optimizer_params
 from torch import nn
 
+from softer_iou.engine.model import Model, pretrained_part
 from softer_iou.errors import UserError
 
 
-def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
+def build_optimizer(cfg: CfgNode, model: Model) -> torch.optim.Optimizer:
     """Detectron2's parameter groups, with the ImageNet layers at their own rate. Each keeps its `base_lr`."""
     solver, ours = cfg.SOLVER, cfg.MODEL.SOFTER_IOU.SOLVER
-    pretrained = set(getattr(model.backbone, "bottom_up", model.backbone).parameters())
+    pretrained = set(pretrained_part(model).parameters())
     stock_groups = get_default_optimizer_params(
         model, solver.BASE_LR, solver.WEIGHT_DECAY, solver.WEIGHT_DECAY_NORM, solver.BIAS_LR_FACTOR,
         solver.WEIGHT_DECAY_BIAS,

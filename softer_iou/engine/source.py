@@ -2,13 +2,17 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+
+from detectron2.utils import comm
 
 from softer_iou.ablation.source import Batch
 from softer_iou.data import Dataset
 from softer_iou.engine.config import find_config, flatten, load_config, raise_detection_cap
-from softer_iou.engine.detector import Detector
+from softer_iou.engine.detector import Detector, Pass
 from softer_iou.engine.run_folder import trained_weights
+from softer_iou.engine.scoring import map_images
 
 # Settings that act after the candidates, or in training only.
 _NOT_SHAPING = tuple(
@@ -42,7 +46,16 @@ class DetectorSource:
         self.fingerprint = digest.hexdigest()
 
     def run(self, dataset: Dataset) -> Iterator[Batch]:
-        for index, seen in enumerate(self.detector.run(dataset.images)):
+        """Several processes share the images, and then their batches have no context and no features."""
+
+        def portable(seen: Pass) -> Pass:
+            return replace(
+                seen, candidates=seen.candidates.replace(features=None).to("cpu"), context=None, features={}
+            )
+
+        shared = comm.get_world_size() > 1
+        passes = map_images(self.detector, dataset, portable) if shared else self.detector.run(dataset.images)
+        for index, seen in enumerate(passes):
             yield Batch(index, 1, seen.candidates, seen.context, seen.network_seconds, seen.iou_head_seconds)
 
     def config_yaml(self, pipeline: str, score_threshold: float) -> str:

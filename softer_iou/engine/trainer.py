@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from softer_iou.engine.checkpoint import Checkpoint, save_checkpoint
 from softer_iou.engine.hardware import autocast, choose_dtype
 from softer_iou.engine.inputs import Input
-from softer_iou.engine.model import freeze_detector
+from softer_iou.engine.model import Model, freeze_detector
 from softer_iou.engine.progress import progress_bar
 from softer_iou.engine.run_folder import FINAL, checkpoint_path
 from softer_iou.engine.solver import build_optimizer, clip_gradients, lr_factor
@@ -38,7 +38,7 @@ class Trainer:
     def __init__(
         self,
         cfg: CfgNode,
-        model: nn.Module,
+        model: Model,
         class_names: tuple[str, ...],
         state: dict[str, Any] | None = None,
     ) -> None:
@@ -116,8 +116,8 @@ class Trainer:
         figures = dict(zip(named, values.tolist(), strict=True))
         if broken := [name for name, value in figures.items() if not math.isfinite(value)]:
             raise UserError(
-                f"training diverged at iteration {self.steps}: {', '.join(broken)} not finite. The checkpoints "
-                f"in {self.folder} are kept; lower SOLVER.BASE_LR and continue with --resume"
+                f"training diverged at iteration {self.steps}: {', '.join(broken)} not finite. The "
+                f"checkpoints in {self.folder} are kept; lower SOLVER.BASE_LR and continue with --resume"
             )
         for group in self.optimizer.param_groups:
             group["lr"] = group["base_lr"] * lr_factor(self.cfg, self.steps)

@@ -38,10 +38,7 @@ class FastConv2d(nn.Module):
             )  # larger tiles have larger filters, which need more pixels to pay
             tile = 4 if pixels >= 1000 else 2 if pixels >= 100 else 0
         weight, bias = self._filters(tile)
-        if tile:
-            x = winograd.conv3x3(x, weight, bias)
-        else:
-            x = F.conv2d(x, weight, bias, *self.geometry)
+        x = winograd.conv3x3(x, weight, bias) if tile else F.conv2d(x, weight, bias, *self.geometry)
         if self.norm is not None and not isinstance(self.norm, FrozenBatchNorm2d):
             x = self.norm(x)
         return x if self.activation is None else self.activation(x)

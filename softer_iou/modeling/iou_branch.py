@@ -70,10 +70,12 @@ class IoUBranch(nn.Module):
             self.next_iou_pred = nn.Linear(fc_dim, num_classes)
             self.corner_pred = nn.Linear(fc_dim, 8)
         for name, layer in self.named_children():
+            if not isinstance(layer, nn.Linear):
+                continue
             if name.startswith("fc"):
                 nn.init.kaiming_uniform_(layer.weight, a=1)
                 nn.init.zeros_(layer.bias)
-            elif name.endswith("pred"):
+            else:
                 nn.init.normal_(layer.weight, std=1e-3)
                 nn.init.constant_(layer.bias, 0.85 if "iou" in name else 0.0)  # the mean IoU, 0.7
 
@@ -106,7 +108,7 @@ class IoUBranch(nn.Module):
         images: Tensor,
         start_boxes: Tensor | None = None,
     ) -> IoUOutput:
-        """Score boxes in input pixels. `start_boxes` choose the pyramid level, so a moving box keeps its own."""
+        """Score boxes in input pixels. `start_boxes` choose the pyramid level: a moving box keeps its own."""
         levels = self.pooler.levels(boxes if start_boxes is None else start_boxes)
         regions = boxes + sides(boxes) * boxes.new_tensor([-1, -1, 1, 1]) * self.margin
         x = self.pooler.pool([features[name] for name in self.in_features], regions, images, levels)

@@ -110,12 +110,12 @@ def contract(images: Tensor, levels: Tensor, ys: Taps, xs: Taps, maps: Sequence[
     height, width = shapes[levels, 1], shapes[levels, 2]
     origin = (level_cells.cumsum(0) - level_cells)[levels] + images * height * width
 
-    bag_sizes = (ys.count[:, :, None] * xs.count[:, None, :]).flatten()
+    bag_sizes = (ys.length[:, :, None] * xs.length[:, None, :]).flatten()
     offsets = bag_sizes.cumsum(0) - bag_sizes
     bag = torch.repeat_interleave(bag_sizes)
     place = torch.arange(len(bag), device=bag.device) - offsets[bag]
     roi, bin_y, bin_x = bag // (bins_y * bins_x), bag // bins_x % bins_y, bag % bins_x
-    across = xs.count[roi, bin_x]
+    across = xs.length[roi, bin_x]
     dy, dx = place // across, place % across
 
     cells = origin[roi] + (ys.first[roi, bin_y] + dy) * width[roi] + xs.first[roi, bin_x] + dx

@@ -1,6 +1,6 @@
 """Precise RoI pooling's weighted sums on the CPU, without the index lists that plain torch needs.
 
-The inner loops run over channels with unsigned indices: a check for negative ones would stop them vectorising.
+The inner loops run over channels with unsigned indices: a check for negative ones stops vectorising.
 """
 
 from typing import Any, NamedTuple
@@ -18,10 +18,10 @@ _PAD = 16  # rows a power of two apart would share a few cache sets
 
 
 class Taps(NamedTuple):
-    """Along one axis, bin p of RoI r weighs cell `first[r, p] + k` by `weights[r, p, k]`, for k < count."""
+    """Along one axis, bin p of RoI r weighs cell `first[r, p] + k` by `weights[r, p, k]`, for k < length."""
 
     first: Tensor
-    count: Tensor
+    length: Tensor
     weights: Tensor
 
 

@@ -22,10 +22,10 @@ def contract_by_roi(levels: Tensor, ys: Taps, xs: Taps, maps: Sequence[Tensor]) 
 
 def _windows(taps: Taps) -> tuple[Tensor, Tensor, Tensor]:
     """Each RoI's weights as a dense (bins, cells) matrix over the window of cells that it touches."""
-    start, end = taps.first[:, 0], taps.first[:, -1] + taps.count[:, -1]
+    start, end = taps.first[:, 0], taps.first[:, -1] + taps.length[:, -1]
     widest = torch.cat([end - start, start.new_ones(1)]).max()
     tap = torch.arange(widest) - (taps.first - start[:, None])[..., None]  # type: ignore[call-overload]
-    inside = (tap >= 0) & (tap < taps.count[..., None])
+    inside = (tap >= 0) & (tap < taps.length[..., None])
     return taps.weights.gather(2, tap * inside) * inside, start, end
 
 

@@ -43,11 +43,10 @@ def rescore(d: Detections, iou_power: float = 2) -> Detections:
     return d.replace(scores=d.scores * _power(cast(Tensor, d.pred_iou).clamp(min=0), iou_power))
 
 
-@built_in(needs=["next_boxes"])
+@built_in(needs=["next_boxes", "next_std", "next_iou"], provides=["box_std", "pred_iou"])
 def regress(d: Detections) -> Detections:
-    """Take the second regression of each box, with its σ and predicted IoU where it has them."""
-    changes = {"boxes": d.next_boxes, "box_std": d.next_std, "pred_iou": d.next_iou}
-    return d.replace(**{name: value for name, value in changes.items() if value is not None})
+    """Take the second regression of each box, with its σ and predicted IoU."""
+    return d.replace(boxes=d.next_boxes, box_std=d.next_std, pred_iou=d.next_iou)
 
 
 @built_in(needs=["box_std"], per_row=True)

@@ -21,7 +21,8 @@ def written(tmp_path, text):
     "name", ["coco_r50_fpn_1x", "configs/coco_r101_fpn_3x.yaml", "voc_r50_fpn", "r18_cpu"]
 )
 def test_shipped_configs_train(name, scenes, tmp_path):
-    small = "SOLVER.IMS_PER_BATCH 1 INPUT.MIN_SIZE_TRAIN [64] INPUT.MIN_SIZE_TEST 32 MODEL.RPN.POST_NMS_TOPK_TEST 5"
+    small = """SOLVER.IMS_PER_BATCH 1  INPUT.MIN_SIZE_TRAIN [64]  INPUT.MIN_SIZE_TEST 32
+        MODEL.RPN.POST_NMS_TOPK_TEST 5"""
     more = [
         *small.split(),
         "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE",
@@ -67,9 +68,10 @@ def test_files_as_windows_and_detectron2s_main_branch_write_them(tmp_path):
     cfg = load_config(
         written(
             tmp_path,
-            "\ufeffFLOAT32_PRECISION: ''\r\nSOLVER:\r\n  BASE_LR: 1e-3\r\n  NUM_DECAYS: 3\r\n  GAMMA: 1\r\n  STEPS: (1, 2)\r\nMODEL: {ROI_HEADS: {NAME: StandardROIHeads}}",
+            "\ufeffFLOAT32_PRECISION: ''\r\nSOLVER:\r\n  BASE_LR: 1e-3\r\n  NUM_DECAYS: 3\r\n"
+            "  GAMMA: 1\r\n  STEPS: (1, 2)\r\nMODEL: {ROI_HEADS: {NAME: StandardROIHeads}}",
         )
-    )  # noqa: E501
+    )
     assert (cfg.SOLVER.BASE_LR, cfg.SOLVER.GAMMA, cfg.SOLVER.STEPS) == (0.001, 1.0, (1, 2))
 
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import torch
 from running import results, same_weights, train_arguments
 
@@ -14,12 +15,12 @@ SPY = """
 import os, torch
 from softer_iou.engine.trainer import Trainer
 
-step, counts = Trainer.step, []
+step, counts, RANK = Trainer.step, [], os.environ.get("RANK")
 
 def spied(self, batch):
     counts.append(sum(len(image["instances"]) for image in batch))
     figures = step(self, batch)
-    torch.save((dict(self.model.named_parameters()), counts), self.folder / f"rank{os.environ.get('RANK')}.spy")
+    torch.save((dict(self.model.named_parameters()), counts), self.folder / f"rank{RANK}.spy")
     return figures
 
 Trainer.step = spied
@@ -59,8 +60,26 @@ def test_ranks_keep_equal_weights_when_one_has_no_foreground(scenes, tmp_path):
     assert any((a == 0) != (b == 0) for a, b in zip(counts, other_counts, strict=True))
 
 
-def test_torchrun_scores_and_collects_as_one_process_does(trained_run, tmp_path):
+def test_torchrun_scores_as_one_process_does(trained_run, tmp_path):
     for name, launcher in (("one", ALONE), ("two", TORCHRUN)):
         done = run(*launcher, "train", "--eval-only", "--config", trained_run, "--output", tmp_path / name)
         assert done.returncode == 0, done.stderr
     assert results(tmp_path / "one") == results(tmp_path / "two")
+
+
+def test_two_processes_collect_the_candidates_of_one(trained_run, tmp_path):
+    for count in (1, 2):
+        done = run(
+            *ALONE,
+            "ablate",
+            trained_run,
+            "--no-refine",
+            "--num-gpus",
+            count,
+            "--output",
+            tmp_path / str(count),
+        )
+        assert done.returncode == 0, done.stderr
+    one, two = (np.load(tmp_path / name / "candidates.npz") for name in "12")
+    assert all(np.array_equal(one[key], two[key]) for key in one if not key.endswith("_ms"))
+    assert (tmp_path / "1" / "best.yaml").read_text() == (tmp_path / "2" / "best.yaml").read_text()

@@ -26,7 +26,8 @@ def test_the_manuals_program_gives_the_predictors_result_without_detectron2(trai
     (tmp_path / "photo.jpg").write_bytes(photo.read_bytes())
     manual = (Path(__file__).parents[2] / "docs" / "export.md").read_text(encoding="utf-8")
     program = re.search(r"```python\n(.*?)```", manual, re.S)[1]
-    script = f"import sys, torch\nsys.modules['detectron2'] = None\n{program}\ntorch.save(final.columns(), 'out.pt')"
+    script = f"import sys, torch\nsys.modules['detectron2'] = None\n{program}"
+    script += "torch.save(final.columns(), 'out.pt')"
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     expected = Predictor(trained_run, score_threshold=0, device="cpu")(photo)[:5]
     found = {name: column[:5] for name, column in torch.load(tmp_path / "out.pt").items()}

@@ -62,10 +62,11 @@ def test_calibrate():
     assert std.flatten().tolist() == pytest.approx([40] * 4 + [2 * 200**0.5, 2 * 160**0.5] * 2)
 
 
-def test_regress_takes_what_the_second_regression_has():
-    result = Pipeline("regress")(PAIR.replace(next_boxes=PAIR.boxes + 1, next_iou=[1, 1]))
+def test_regress_takes_the_second_regression_with_its_std_and_iou():
+    second = PAIR.replace(next_boxes=PAIR.boxes + 1, next_std=PAIR.box_std / 2, next_iou=[1, 1], box_std=None)
+    result = Pipeline("regress | calibrate")(second)
     assert torch.equal(result.boxes, PAIR.boxes + 1) and result.pred_iou.tolist() == [1, 1]
-    assert torch.equal(result.box_std, PAIR.box_std)
+    assert torch.equal(result.box_std, PAIR.box_std / 2)
 
 
 def test_refine_moves_the_best_of_each_image_by_its_own_scale():

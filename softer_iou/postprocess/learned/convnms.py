@@ -14,7 +14,7 @@ _NMS_THRESHOLDS = (0.3, 0.5, 0.7, 1.0)
 class ConvNMS(nn.Module):
     """Convolutions on maps of the scores that survive greedy NMS, and on a map of IoUs.
 
-    A cell is an eighth of the box's side, so each box has its own grid, and only its central cell is computed.
+    A cell is an eighth of the box's side, so each box has its own grid, computed at its centre only.
     """
 
     def __init__(self, inputs: tuple[str, ...]) -> None:

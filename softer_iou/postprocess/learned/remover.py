@@ -56,7 +56,7 @@ class Remover(nn.Module):
 
     @torch.no_grad()
     def rescore(self, detections: Detections, agnostic: bool = False) -> Detections:
-        """The candidates, scored by their mean chance of a hit. Each image runs alone, so none affects another."""
+        """The candidates, scored by their mean chance of a hit. Each image runs alone."""
         features = detections.features
         if self.feature_width and features is not None and features.shape[1:] != (self.feature_width,):
             raise UserError(
