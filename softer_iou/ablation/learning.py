@@ -23,7 +23,10 @@ logger = logging.getLogger(__name__)
 
 _ROWS_PER_STEP = 800
 _LEARNING_RATE, _WEIGHT_DECAY = 3e-3, 0.1
-_ORDER_NOISE = 0.0
+# Longer schedules fit the noise of a few hundred images.
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS = 6, 200, 3000
+# Matching in a slightly shuffled order gives a tight runner-up its turn as the hit, so that it can rise.
+_ORDER_NOISE = 0.3
 
 
 def image_keys(dataset: Dataset) -> list[str]:
@@ -73,7 +76,7 @@ def check_remover(path: Path, bench: Bench) -> str:
     )
 
 
-def learn(method: str, bench: Bench, inputs: tuple[str, ...], steps: int, seed: int = 0) -> Remover:
+def learn(method: str, bench: Bench, inputs: tuple[str, ...], steps: int | None = None, seed: int = 0) -> Remover:
     """Fit a remover to the candidates and labels of `bench`."""
     candidates = bench.candidates
     if not len(candidates):
@@ -81,6 +84,7 @@ def learn(method: str, bench: Bench, inputs: tuple[str, ...], steps: int, seed: 
             f"The detector found nothing in {bench.dataset.split!r}, so there is nothing to learn from."
         )
     width = candidates.features.shape[1] if "features" in inputs and candidates.features is not None else 0
+    steps = steps or min(max(_EPOCHS * len(candidates) // _ROWS_PER_STEP, _FEWEST_STEPS), _MOST_STEPS)
     torch.manual_seed(seed)
     remover = Remover(method, inputs, width, tuple(image_keys(bench.dataset)))
     optimizer = torch.optim.AdamW(

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--without", action="append", default=[], choices=["box_std", "pred_iou", "features"], help="an input"
     )
-    add("--steps", type=int, default=1200, metavar="N", help="default: 1200")
+    add("--steps", type=int, metavar="N", help="default: six passes over the images, in 200 to 3000 steps")
     add("--output", type=Path, metavar="DIR", help="default: RUN/learned/METHOD, or runs/learned/METHOD")
 
 
@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
     path = (args.output or home(args) / "learned" / args.method) / "remover.pth"
     if path.exists():
         raise UserError(f"{path} exists, and is not overwritten: remove it, or choose another --output.")
-    if args.steps < 1:
+    if args.steps is not None and args.steps < 1:
         raise UserError("--steps must be at least 1.")
 
     from softer_iou.ablation.bench import Bench
