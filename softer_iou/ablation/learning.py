@@ -34,22 +34,23 @@ def image_keys(dataset: Dataset) -> list[str]:
     return [f"{image.path.parent.name}/{image.path.name}" for image in dataset.images]
 
 
-def learning_images(datasets: list[Dataset], other: Dataset | None = None) -> list[Dataset]:
+def learning_images(datasets: list[Dataset], pool: Dataset | None, most: int) -> list[Dataset]:
     """The images to learn on and those to check on; `datasets` are as for an ablation.
 
-    Every fourth tuning image is for checking. The rest are for learning, unless `other` is. The images that
-    an ablation reports on are in neither.
+    Every fourth tuning image is for checking. Learning takes at most `most` evenly spaced others, from `pool`
+    or else from the tuning images. The images that an ablation reports on are in neither.
     """
     tuning, reporting = divide(datasets)
     checking = tuning.subset(range(0, len(tuning.images), 4))
     barred = {image.path for image in (*checking.images, *reporting.images)}
-    pool = other or tuning
-    learning = pool.subset(index for index, image in enumerate(pool.images) if image.path not in barred)
-    if not learning.images:
+    pool = pool or tuning
+    free = [index for index, image in enumerate(pool.images) if image.path not in barred]
+    if not free:
         raise UserError(
-            f"No image of {pool.split!r} is left to learn on: they are kept for checking and reporting."
+            f"No image of {pool.split!r} is left to learn on: all are kept to check or report on."
         )
-    return [learning, checking]
+    count = min(most, len(free))
+    return [pool.subset(free[i * len(free) // count] for i in range(count)), checking]
 
 
 def remover_pipeline(path: Path, cap: int) -> Pipeline:
@@ -76,13 +77,16 @@ def check_remover(path: Path, bench: Bench) -> str:
     )
 
 
-def learn(method: str, bench: Bench, inputs: tuple[str, ...], steps: int | None = None, seed: int = 0) -> Remover:
+def learn(
+    method: str, bench: Bench, inputs: tuple[str, ...], steps: int | None = None, seed: int = 0
+) -> Remover:
     """Fit a remover to the candidates and labels of `bench`."""
     candidates = bench.candidates
     if not len(candidates):
         raise UserError(
             f"The detector found nothing in {bench.dataset.split!r}, so there is nothing to learn from."
         )
+    logger.info("Learning on %d images of %s", len(bench.dataset.images), bench.dataset.split)
     width = candidates.features.shape[1] if "features" in inputs and candidates.features is not None else 0
     steps = steps or min(max(_EPOCHS * len(candidates) // _ROWS_PER_STEP, _FEWEST_STEPS), _MOST_STEPS)
     torch.manual_seed(seed)

@@ -28,18 +28,18 @@ def _key(source: Source, datasets: Sequence[Dataset]) -> str:
     return digest.hexdigest()
 
 
-def collect(source: Source, datasets: Sequence[Dataset], path: Path | None) -> Candidates:
+def collect(source: Source, datasets: Sequence[Dataset], path: Path, features: bool = False) -> Candidates:
     """The candidates of every image: from `path` if the same detector and images made it, else put there.
 
-    Without a path nothing is stored, and they keep the box head's features, which are too large for a file.
+    The box head's `features` are too large for the file, so asking for them always runs the detector.
     """
     key = _key(source, datasets)
-    if path:
+    if not features:
         with suppress(FileNotFoundError, UserError):
             if (stored := Candidates.load(path)).key == key:
                 return stored
             del stored
-    names = ROW_SHAPES.keys() | ([] if path else ["features"])
+    names = ROW_SHAPES.keys() | (["features"] if features else [])
 
     parts: dict[str, list[torch.Tensor]] = defaultdict(list)
     count, network_seconds, iou_head_seconds = 0, 0.0, 0.0
@@ -60,8 +60,7 @@ def collect(source: Source, datasets: Sequence[Dataset], path: Path | None) -> C
         network_ms=1000 * network_seconds / count,
         iou_head_ms=1000 * iou_head_seconds / count,
     )
-    if path:
-        candidates.save(path)
+    candidates.save(path)
     return candidates
 
 

@@ -11,7 +11,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("method", choices=["relation", "gossipnet", "convnms", "yesnet"])
     add_source_arguments(parser)
     add = parser.add_argument
-    add("--learn-split", metavar="NAME", help="learn on this split, in place of part of the tuning one")
+    add("--learn-split", metavar="NAME", help="default: train, or with --detections part of val")
+    add("--max-images", type=int, default=1000, metavar="N", help="to learn on (default: 1000)")
     add(
         "--without", action="append", default=[], choices=["box_std", "pred_iou", "features"], help="an input"
     )
@@ -24,14 +25,14 @@ def run(args: argparse.Namespace) -> None:
     path = (args.output or home(args) / "learned" / args.method) / "remover.pth"
     if path.exists():
         raise UserError(f"{path} exists, and is not overwritten: remove it, or choose another --output.")
-    if args.steps is not None and args.steps < 1:
-        raise UserError("--steps must be at least 1.")
+    if args.max_images < 1 or (args.steps is not None and args.steps < 1):
+        raise UserError("--steps and --max-images must be at least 1.")
 
     from softer_iou.ablation.bench import Bench
     from softer_iou.ablation.learning import check_remover, learn, learning_images
     from softer_iou.ablation.network_pass import collect
     from softer_iou.ablation.splits import splits_for_file
-    from softer_iou.data import load_dataset
+    from softer_iou.data import list_splits, load_dataset
     from softer_iou.evaluation.results import read_candidates
     from softer_iou.postprocess import load_plugin
 
@@ -42,15 +43,15 @@ def run(args: argparse.Namespace) -> None:
         datasets = splits_for_file(args.data, args.tune_split, args.split, candidates)
     else:
         source, datasets = open_detector(args)
-    other = load_dataset(args.data, args.learn_split, need_images=bool(source)) if args.learn_split else None
-    parts = learning_images(datasets, other)
+    # The detector is over-confident on its training images, but their number outweighs that.
+    name = args.learn_split or ("train" if source and "train" in list_splits(args.data) else None)
+    pool = load_dataset(args.data, name, need_images=bool(source)) if name else None
+    parts = learning_images(datasets, pool, args.max_images)
     wanted = {"box_std", "pred_iou", *["features"] * (args.method == "relation")} - set(args.without)
     inputs = tuple(sorted(wanted & (source.available if source else candidates.detections.fields)))
     if source:
         parts = [part.with_classes(source.class_names) for part in parts]
-        candidates = collect(
-            source, parts, None if "features" in inputs else home(args) / "learned" / "candidates.npz"
-        )
+        candidates = collect(source, parts, home(args) / "learned" / "candidates.npz", "features" in inputs)
 
     learning, checking = (Bench(candidates, part) for part in parts)
     learn(args.method, learning, inputs, args.steps).save(path)

@@ -40,14 +40,20 @@ def run(args: argparse.Namespace) -> int:
         raise UserError("--freeze-detector trains, and --eval-only does not: give one of them")
     for plugin in args.plugin:
         load_plugin(plugin)
+    config = find_config(args.config)
+    # A run is resumed and scored where it lies now, which its config cannot know.
+    in_place = (
+        (args.resume or args.eval_only)
+        and "OUTPUT_DIR" not in args.overrides
+        and run_folder.is_run_config(config)
+    )
     flags = {
         "MODEL.SOFTER_IOU.DATA": args.data and str(args.data.expanduser().resolve()),
         "MODEL.SOFTER_IOU.PIPELINE": args.pipeline,
         "MODEL.WEIGHTS": args.weights,
-        "OUTPUT_DIR": args.output,
+        "OUTPUT_DIR": args.output or (in_place and str(config.parent)),
     }
     overrides = args.overrides + [word for pair in flags.items() if pair[1] for word in pair]
-    config = find_config(args.config)
     cfg = load_config(config, overrides, training=not args.eval_only, freeze_detector=args.freeze_detector)
     if args.num_gpus > 1 and not launch.is_launched():
         return launch.spawn(run_or_exit, ("train", run, args), cfg, args.num_gpus)

@@ -71,6 +71,8 @@ def load_config(
     settings = _read(path)
     if settings.get("MODEL.SOFTER_IOU.VERSION", 0) > CONFIG_VERSION:
         raise UserError(f"{path} was written by a newer softer-iou: upgrade to read it")
+    if settings.get("MODEL.DEVICE") == "cuda":  # Detectron2's default, which every config that it dumps has
+        del settings["MODEL.DEVICE"]
     if freeze_detector and not settings.get("MODEL.SOFTER_IOU.FREEZE_DETECTOR"):
         settings |= _read(SHIPPED / "freeze_detector.yaml")
     settings |= dict(zip(overrides[::2], overrides[1::2], strict=True))

@@ -17,7 +17,7 @@ def choose_device(cfg: CfgNode) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name.startswith("cuda") and not torch.cuda.is_available():
-        raise UserError(f"the config asks for {name}, and torch finds no GPU: add MODEL.DEVICE cpu")
+        raise UserError(f"the config asks for {name}, and torch finds no GPU: set MODEL.DEVICE to auto")
     try:
         return torch.device(name)
     except RuntimeError as error:

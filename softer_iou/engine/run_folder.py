@@ -78,5 +78,14 @@ def trained_weights(config_path: Path, cfg: CfgNode, from_output: bool = False) 
 def trained_on(weights: str) -> str:
     """The `--data` of the run that these weights lie in, or "" if they lie in none."""
     config = Path(weights).with_name("config.yaml")
-    ours = config.is_file() and "SOFTER_IOU" in config.read_text(encoding="utf-8", errors="replace")
-    return load_config(config).MODEL.SOFTER_IOU.DATA if ours else ""
+    return load_config(config).MODEL.SOFTER_IOU.DATA if is_run_config(config) else ""
+
+
+def is_run_config(path: Path) -> bool:
+    """Whether this is the config that one of our runs wrote into its folder."""
+    return (
+        path.name == "config.yaml"
+        and path.is_file()
+        and any(path.parent.glob("*.pth"))
+        and b"SOFTER_IOU" in path.read_bytes()
+    )

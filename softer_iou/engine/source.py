@@ -1,6 +1,7 @@
 """A Detectron2 model as a source of candidates for the ablation."""
 
 import hashlib
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,8 @@ from softer_iou.engine.config import find_config, flatten, load_config, raise_de
 from softer_iou.engine.detector import Detector, Pass
 from softer_iou.engine.run_folder import trained_weights
 from softer_iou.engine.scoring import map_images
+
+logger = logging.getLogger(__name__)
 
 # Settings that act after the candidates, or in training only.
 _NOT_SHAPING = tuple(
@@ -33,6 +36,7 @@ class DetectorSource:
         location = location if "://" in location else str(Path(location).resolve())
         self.detector = Detector.load(cfg, location, dataset_classes)
         self.detector.heads.keep_features = True
+        logger.info("The detector runs on %s.", self.detector.device)
         self.class_names = self.detector.class_names
         self.available: frozenset[str] = self.detector.heads.available
         self.pipeline = str(self.detector.heads.pipeline)

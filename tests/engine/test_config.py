@@ -114,3 +114,9 @@ def test_schedules_are_detectron2s(name):
         assert lr_factor(cfg, iteration) == pytest.approx(optimizer.param_groups[0]["lr"])
         optimizer.step()
         scheduler.step()
+
+
+def test_the_device_that_detectron2_dumps_is_no_demand_for_a_gpu(tmp_path):
+    path = written(tmp_path, "MODEL: {DEVICE: cuda, ROI_HEADS: {NAME: StandardROIHeads}}")
+    assert load_config(path).MODEL.DEVICE == "auto"
+    assert load_config(path, ["MODEL.DEVICE", "cuda"]).MODEL.DEVICE == "cuda"

@@ -10,6 +10,7 @@ import pytest
 import torch
 from running import evaluate, metrics, results, same_weights, train, train_arguments, weights
 
+from softer_iou.cli import main
 from softer_iou.engine.trainer import Trainer
 
 EVERY_TWO = ["SOLVER.CHECKPOINT_PERIOD", 2, "MODEL.DEVICE", "cpu"]
@@ -166,3 +167,9 @@ def test_a_set_without_splits_is_scored_on_the_part_that_training_held_out(scene
     assert "38 images for training, 10 for validation" in capsys.readouterr().err
     assert evaluate(tmp_path / "run", tmp_path / "again") == 0
     assert results(tmp_path / "again") == results(tmp_path / "run")
+
+
+def test_a_moved_run_resumes_where_it_lies(trained_run, tmp_path):
+    folder = shutil.copytree(trained_run, tmp_path / "moved")
+    assert main(["train", "--config", str(folder), "--resume", "SOLVER.MAX_ITER", "121"]) == 0
+    assert (folder / "model_0000121.pth").exists() and not (trained_run / "model_0000121.pth").exists()
