@@ -158,11 +158,13 @@ def real_table(args: argparse.Namespace, folder: Path) -> str:
     from softer_iou.ablation.report import write_report
     from softer_iou.ablation.study import Options, run_study
     from softer_iou.data import load_dataset
+    from softer_iou.engine.hardware import prepare_process
     from softer_iou.engine.source import DetectorSource
     from softer_iou.evaluation import evaluate
     from softer_iou.evaluation.coco import CocoEvaluator
     from softer_iou.postprocess import Pipeline
 
+    prepare_process()
     whole = [load_dataset(args.data, split) for split in ("val", "test")]
     splits = [dataset.subset(range(len(dataset.images))[: args.limit]) for dataset in whole]
     stock = seconds(lambda: stock_evaluation(args.stock_config, args.stock_weights, splits[1], folder))

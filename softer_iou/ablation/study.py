@@ -33,7 +33,7 @@ class Options:
     pipelines: Sequence[str] = ()  # further rows, which also compete in the tuning
     metric: str = "AP"
     budget_ms: float | None = None
-    refine: bool = True  # include the default rows that need a second pass of the network
+    refine: bool = True  # include the default rows with `refine`, which need a second pass of the network
     removers: Sequence[Path] = ()  # files of learned removers, each a row
 
     def __post_init__(self) -> None:
@@ -100,7 +100,7 @@ def run_study(inputs: Inputs, options: Options) -> Study:
     rows = {
         name: pipeline
         for name, pipeline in defaults.items()
-        if reporting.supports(pipeline) or (options.refine and pipeline.needs <= available)
+        if pipeline.needs <= available and (options.refine or "context" not in pipeline.needs)
     } | asked
     rows = {
         name: pipeline for name, pipeline in rows.items() if name not in {row.name for row in unavailable}

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--pipeline", nargs="+", action="extend", default=[], metavar="SPEC", help="further rows")
     add("--metric", default="AP", metavar="NAME", help="tune for AP, AP50, AP75, AP90, APs, APm or APl")
     add("--budget-ms", type=float, metavar="MS", help="the most that the tuned pipeline may add per image")
-    add("--no-refine", action="store_true", help="skip the default rows that need a second pass")
+    add("--no-refine", action="store_true", help="skip the default rows with refine, which are slow")
     add("--num-gpus", type=int, default=1, metavar="N", help="processes that collect the candidates")
     add("--output", type=Path, metavar="DIR", help="default: RUN/ablation, or runs/ablation")
 

@@ -158,7 +158,7 @@ def test_relation_reads_a_runs_box_features_through_every_interface(trained_run,
         "features",
         "pred_iou",
     )
-    assert cli("ablate", run) == 0
+    assert cli("ablate", run, "--no-refine") == 0
     rows = json.loads((run / "ablation" / "report.json").read_text())["rows"]
     row = next(row for row in rows if row["name"] == "Learned: relation")
     assert evaluate(run, tmp_path, "--split", "test", "--pipeline", row["pipeline"]) == 0
