@@ -1,5 +1,6 @@
 """The datasets that a config names: a folder given with `--data`, or sets registered with Detectron2."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,8 +10,10 @@ import numpy as np
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
+from detectron2.utils.file_io import PathManager
 
 from softer_iou.data import Dataset, ImageRecord, load_dataset, load_training_splits
+from softer_iou.data.images import inspect_image
 from softer_iou.errors import UserError
 
 
@@ -60,10 +63,9 @@ def registered(name: str) -> Dataset:
     if not class_names:
         raise UserError(f"{name} has no class names: set MetadataCatalog.get({name!r}).thing_classes")
     own_ids = {index: own for own, index in metadata.get("thing_dataset_id_to_contiguous_id", {}).items()}
-    images = [_record(entry, index) for index, entry in enumerate(dicts)]
+    areas = _stated_areas(metadata.get("json_file"))
+    images = [_record(entry, index, areas) for index, entry in enumerate(dicts)]
     for image in images:
-        if not image.path.is_file():
-            raise UserError(f"{name} lists {image.path}, which does not exist")
         if not ((image.classes >= 0) & (image.classes < len(class_names))).all():
             raise UserError(f"{image.path} in {name} has a category_id outside 0 to {len(class_names) - 1}")
     return Dataset(
@@ -71,7 +73,19 @@ def registered(name: str) -> Dataset:
     )
 
 
-def _record(entry: dict[str, Any], index: int) -> ImageRecord:
+def _stated_areas(json_file: str | None) -> dict[tuple[Any, ...], float]:
+    """COCO's `area` by image id and box. AP by size needs it, and Detectron2's loader drops it."""
+    labels = json.loads(Path(PathManager.get_local_path(json_file)).read_bytes()) if json_file else {}
+    return {(a["image_id"], *a["bbox"]): a["area"] for a in labels.get("annotations", ()) if "area" in a}
+
+
+def _record(entry: dict[str, Any], index: int, areas: dict[tuple[Any, ...], float]) -> ImageRecord:
+    path, image_id = Path(entry["file_name"]), entry.get("image_id", index)
+    width, height = inspect_image(path).upright
+    if (entry.get("width", width), entry.get("height", height)) != (width, height):
+        raise UserError(
+            f"{path} is {width}×{height}, and its dataset states another size: correct the labels"
+        )
     labels = entry.get("annotations", [])
     corners = [BoxMode.convert(list(map(float, a["bbox"])), a["bbox_mode"], BoxMode.XYXY_ABS) for a in labels]
     boxes = np.array(corners, np.float64).reshape(-1, 4)
@@ -82,16 +96,19 @@ def _record(entry: dict[str, Any], index: int) -> ImageRecord:
         if "keypoints" in a
     ]
     return ImageRecord(
-        id=entry.get("image_id", index),
-        path=Path(entry["file_name"]),
-        width=entry["width"],
-        height=entry["height"],
+        id=image_id,
+        path=path,
+        width=width,
+        height=height,
         boxes=boxes,
         classes=np.array([a["category_id"] for a in labels], np.int64),
         crowd=np.array([a.get("iscrowd", 0) for a in labels], bool),
         difficult=np.zeros(len(labels), bool),
         areas=np.array(
-            [a.get("area", np.prod(box[2:] - box[:2])) for a, box in zip(labels, boxes, strict=True)]
+            [
+                areas.get((image_id, *a["bbox"]), np.prod(box[2:] - box[:2]))
+                for a, box in zip(labels, boxes, strict=True)
+            ]
         ),
         segmentations=[a.get("segmentation") for a in labels],
         keypoints=points if len(points) == len(labels) else None,
