@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from softer_iou import ops
     from softer_iou.engine.predictor import Predictor
+    from softer_iou.engine.standalone import IoUNet
     from softer_iou.errors import UserError
     from softer_iou.modeling.config import add_softer_iou_config
     from softer_iou.postprocess import Detections, Pipeline, register_stage
 
 __all__ = [
     "Detections",
+    "IoUNet",
     "Pipeline",
     "Predictor",
     "UserError",
@@ -22,6 +24,7 @@ __all__ = [
 
 _HOMES = {
     "Detections": "postprocess",
+    "IoUNet": "engine.standalone",
     "Pipeline": "postprocess",
     "Predictor": "engine.predictor",
     "UserError": "errors",

@@ -16,7 +16,8 @@ from softer_iou.postprocess.candidates_file import Candidates
 # Pipelines see about this many rows at once: enough to hide the cost of a call, few enough to stay in cache.
 _CHUNK_ROWS = 100_000
 _TIMED_IMAGES = 32
-_FROM_IOU_HEAD = frozenset({"pred_iou", "next_boxes", "next_std", "next_iou", "context"})
+_NEXT = ("next_boxes", "next_std", "next_iou", "next_scores")
+_FROM_IOU_HEAD = frozenset({"pred_iou", "context", *_NEXT})
 
 
 class Bench:
@@ -51,7 +52,7 @@ class Bench:
 
     def run(self, pipeline: Pipeline) -> Detections:
         """The final detections of every image."""
-        unused = dict.fromkeys(("next_boxes", "next_std", "next_iou", "features", "voters"))
+        unused = dict.fromkeys((*_NEXT, "features", "voters"))
         return Detections.cat([pipeline(chunk).replace(**unused) for chunk in self._chunks])
 
     def head_ms(self, pipeline: Pipeline) -> float:

@@ -13,7 +13,8 @@ from softer_iou.ablation.bench import Bench
 from softer_iou.ablation.splits import divide
 from softer_iou.data import Dataset
 from softer_iou.errors import UserError
-from softer_iou.evaluation.matching import IGNORED, Matches, resample
+from softer_iou.evaluation.bootstrap import resample
+from softer_iou.evaluation.matching import IGNORED, Matches
 from softer_iou.evaluation.truth import Truth
 from softer_iou.postprocess import Detections, Pipeline
 from softer_iou.postprocess.learned.remover import NETWORKS, Remover, load_remover

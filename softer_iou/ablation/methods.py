@@ -23,10 +23,13 @@ METHODS = {
     "Second regression": "regress | nms",
     "Regression + rescoring": "regress | rescore | nms",
     "Regression, all steps": "regress | rescore | soft_nms | variance_vote",
+    "Second class score": "reclassify | nms",
+    "All steps": "reclassify | regress | rescore | soft_nms | variance_vote",
 }
 _LACKS = {
     "box_std": "σ from the variance head",
     "pred_iou": "predicted IoU from the IoU head",
+    "next_scores": "an IoU head with a classifier",
     "context": "a running model with the IoU head",
     "features": "the box head's features",
 }

@@ -48,10 +48,10 @@ def splits_for_detector(
 
 
 def splits_for_file(
-    data: Path, tune: str | None, report: str | None, candidates: Candidates
+    data: Path, tune: str | None, report: str | None, candidates: Candidates, need_images: bool = False
 ) -> list[Dataset]:
     """The one or two splits that `candidates` cover. Raises UserError where their ids cannot tell."""
-    names, load = list_splits(data), cache(partial(load_dataset, data, need_images=False))
+    names, load = list_splits(data), cache(partial(load_dataset, data, need_images=need_images))
     tune, report = (name and choose_split(name, names, data) for name in (tune, report))
 
     @cache

@@ -15,14 +15,14 @@ from softer_iou.ablation.methods import BASELINE, CONFIGURED, METHODS, TUNED, ca
 from softer_iou.ablation.network_pass import run_live
 from softer_iou.ablation.tuning import Tuner
 from softer_iou.errors import UserError
+from softer_iou.evaluation.bootstrap import paired_change, resample
 from softer_iou.evaluation.coco import METRICS, CocoEvaluator, mean_percent, summarize
-from softer_iou.evaluation.matching import Matches, resample
+from softer_iou.evaluation.matching import Matches
 from softer_iou.evaluation.uncertainty import MIN_BOXES, EdgeErrors
 from softer_iou.postprocess import Detections, Pipeline
 
 logger = logging.getLogger(__name__)
 
-DRAWS = 1000
 _FEW_IMAGES = 30
 
 
@@ -143,7 +143,7 @@ def _score(rows: dict[str, Pipeline], inputs: Inputs, metric: str) -> Iterator[R
     """The table's rows; the first of `rows` is the baseline. All are scored on the same bootstrap samples."""
     bench = inputs.reporting
     evaluator, count = CocoEvaluator(bench.truth), len(bench.dataset.images)
-    weights = resample(count, DRAWS)
+    weights = resample(count)
     live: dict[Pipeline, tuple[Detections, float]] = {}
     if inputs.source and (unsupported := [p for p in rows.values() if not bench.supports(p)]):
         live = run_live(inputs.source, bench.dataset, unsupported)
@@ -157,25 +157,18 @@ def _score(rows: dict[str, Pipeline], inputs: Inputs, metric: str) -> Iterator[R
         if np.isnan(draws[0]):
             raise UserError(f"{metric} counts no object of the reporting images. Choose another --metric.")
         baseline = draws if baseline is None else baseline
-        changes = np.round(draws - baseline, 9)
+        change, interval = paired_change(baseline, draws)
         precision = evaluator.precision(final)
         yield Row(
             name=name,
             pipeline=str(pipeline),
             metrics=summarize(precision),
             ap_by_iou=[mean_percent(at_iou[..., 0]) for at_iou in precision],
-            change=float(changes[0]),
-            interval=_interval(changes[0], changes[1:]),
+            change=change,
+            interval=interval,
             boxes_per_image=len(final) / count,
             ms_per_image=ms,
         )
-
-
-def _interval(change: float, draws: np.ndarray) -> tuple[float, float]:
-    """The draws' central 95%, widened by their bias: repeated images lift interpolated AP, and unevenly."""
-    low, high = np.nanpercentile(draws, [2.5, 97.5])
-    bias = np.nanmean(draws) - change
-    return float(low - max(bias, 0)), float(high - min(bias, 0))
 
 
 def _notes(inputs: Inputs, tuned: Choice) -> Iterator[str]:

@@ -14,7 +14,8 @@ import numpy as np
 from softer_iou.ablation.bench import Bench
 from softer_iou.ablation.methods import capped
 from softer_iou.errors import UserError
-from softer_iou.evaluation.matching import Matches, resample
+from softer_iou.evaluation.bootstrap import resample
+from softer_iou.evaluation.matching import Matches
 from softer_iou.postprocess import Pipeline
 
 _DRAWS = 100
@@ -27,6 +28,7 @@ _STEP_MARGIN, _FINAL_MARGIN = 1.0, 2.5
 class Recipe:
     """A point of the search: at most one stage of each kind, in this order."""
 
+    reclassify: str = ""
     regress: str = ""
     rescore: str = ""
     suppress: str = "nms(iou_threshold=0.5)"
@@ -38,7 +40,7 @@ class Recipe:
 
     def __str__(self) -> str:
         suppress = self.suppress.replace(")", ", agnostic=True)") if self.agnostic else self.suppress
-        return " | ".join(filter(None, (self.regress, self.rescore, suppress, self.vote)))
+        return " | ".join(filter(None, (self.reclassify, self.regress, self.rescore, suppress, self.vote)))
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ GRIDS = (
     Grid("suppress", "matrix_nms(sigma={})", (0.2, 0.5)),
     Grid("suppress", "softer_nms(vote_threshold={})", (0.7, 0.8)),
     Grid("suppress", "iou_guided_nms(iou_threshold={})", (0.4, 0.5, 0.6)),
+    Grid("reclassify", "reclassify(weight={})", (0.15, 0.3, 0.5, 0.7), "Second class score: weight"),
     Grid("rescore", "rescore(iou_power={})", (0.5, 1, 2, 3, 4, 6), "Rescoring: iou_power"),
     Grid("vote", "score_vote(sigma_t={})", _VOTE_WIDTHS, "Score voting: sigma_t"),
     Grid("vote", "variance_vote(sigma_t={})", _VOTE_WIDTHS, "Variance voting: sigma_t"),
@@ -80,6 +83,7 @@ def _choices(slot: str) -> list[str]:
 _SLOTS: dict[str, Sequence[Any]] = {
     "regress": ["", "regress"],
     "rescore": ["", *_choices("rescore")],
+    "reclassify": ["", *_choices("reclassify")],
     "suppress": _choices("suppress"),
     "vote": ["", *_choices("vote")],
     "agnostic": [False, True],

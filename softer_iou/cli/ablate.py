@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from softer_iou.cli import run_or_exit
-from softer_iou.cli.sources import add_source_arguments, check_source, home, open_detector
+from softer_iou.cli.sources import add_source_arguments, check_source, has_model, home, open_detector
 from softer_iou.errors import UserError
 
 
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     removers = sorted(home(args).glob("learned/*/remover.pth"))
     options = Options(args.pipeline, args.metric, args.budget_ms, not args.no_refine, removers)
     output = args.output or home(args) / "ablation"
-    if args.detections:
+    if not has_model(args):
         inputs = Inputs.from_file(args.detections, args.data, args.tune_split, args.split)
     else:
         from softer_iou.engine import launch
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
             return 0  # the first process does the rest
         inputs = collected
     study = run_study(inputs, options)
-    title = (args.run or args.weights or args.config or args.detections).resolve().name
+    title = (args.detections or args.run or args.weights or args.config).resolve().name
     print_table(write_report(study, inputs, output, title))
     print(f"Report: {output / 'report.html'}\nConfig: {output / 'best.yaml'}")
     return 0

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from softer_iou.cli.sources import add_source_arguments, check_source, home, open_detector
+from softer_iou.cli.sources import add_source_arguments, check_source, has_model, home, open_detector
 from softer_iou.errors import UserError
 
 
@@ -38,13 +38,15 @@ def run(args: argparse.Namespace) -> None:
 
     for file in args.plugin:
         load_plugin(file)
-    if args.detections:
+    if not has_model(args):
         source, candidates = None, read_candidates(args.detections)
         datasets = splits_for_file(args.data, args.tune_split, args.split, candidates)
     else:
         source, datasets = open_detector(args)
     # The detector is over-confident on its training images, but their number outweighs that.
-    name = args.learn_split or ("train" if source and "train" in list_splits(args.data) else None)
+    name = args.learn_split or (
+        "train" if not args.detections and "train" in list_splits(args.data) else None
+    )
     pool = load_dataset(args.data, name, need_images=bool(source)) if name else None
     parts = learning_images(datasets, pool, args.max_images)
     wanted = {"box_std", "pred_iou", *["features"] * (args.method == "relation")} - set(args.without)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import detector_postprocess
-from detectron2.structures import Instances
+from detectron2.structures import ImageList, Instances
 from torch import Tensor
 
 from softer_iou.data import ImageRecord, read_image
@@ -26,8 +26,9 @@ from softer_iou.engine.model import (
 from softer_iou.engine.progress import progress_bar
 from softer_iou.errors import UserError
 from softer_iou.modeling import SofterRetinaNet
-from softer_iou.modeling.candidates import NetworkContext, size_tensor, to_instances
+from softer_iou.modeling.candidates import NetworkContext, to_instances
 from softer_iou.modeling.config import class_head
+from softer_iou.modeling.pooler import size_tensor
 from softer_iou.ops.geometry import clip
 from softer_iou.postprocess import Detections
 
@@ -73,43 +74,51 @@ class Detector:
         load_detector(model, checkpoint.model, weights)
         return cls(cfg, model, names)
 
-    def run(self, records: Sequence[ImageRecord]) -> Iterator[Pass]:
-        """Each image's pass, in order, with a progress bar."""
+    def run(self, records: Sequence[ImageRecord], given: Sequence[Detections] = ()) -> Iterator[Pass]:
+        """Each image's pass, in order, with a progress bar. `given` is as in `forward`, one for each."""
 
         def load(record: ImageRecord) -> Input:
             return inference_input(self.cfg, read_image(record.path, record.apply_exif))
 
         with progress_bar() as bar:
             task = bar.add_task("detecting", total=len(records), note="")
-            for image in prefetch(load, records, self.cfg.DATALOADER.NUM_WORKERS):
-                yield self.forward(image)
+            for index, image in enumerate(prefetch(load, records, self.cfg.DATALOADER.NUM_WORKERS)):
+                yield self.forward(image, given[index] if given else None)
                 bar.advance(task)
 
-    def __call__(self, rgb: np.ndarray) -> Pass:
-        return self.forward(inference_input(self.cfg, rgb))
+    def __call__(self, rgb: np.ndarray, given: Detections | None = None) -> Pass:
+        return self.forward(inference_input(self.cfg, rgb), given)
 
     @torch.no_grad()  # inference_mode would block the gradients that `refine` takes
-    def forward(self, image: Input) -> Pass:
+    def forward(self, image: Input, given: Detections | None = None) -> Pass:
+        """`given` boxes, in original-image pixels, take the place of the model's own candidates."""
         model, started = self.model, self._clock()
         with autocast(self.device, self.dtype):
             images = model.preprocess_image([image])
             features = model.backbone(images.tensor)
-            if isinstance(model, SofterRetinaNet):
-                maps = [features[name] for name in model.head_in_features]
-                found = model.candidates(maps, model.head(maps), images.image_sizes)
-            else:
-                found = self.heads.candidates(features, model.proposal_generator(images, features)[0])
         input_size, image_size = tuple(images.image_sizes[0]), (image["height"], image["width"])
         sizes = size_tensor([image_size], self.device)
         input_scale = size_tensor([input_size], self.device) / sizes
-        found = _rescale(found, 1 / input_scale)
-        found = found.replace(boxes=clip(found.boxes, sizes))
+        if given is None:
+            found = _rescale(self._candidates(images, features), 1 / input_scale)
+            found = found.replace(boxes=clip(found.boxes, sizes))
+        else:
+            found = given[given.boxes.isfinite().all(1)].replace(voters=None).to(self.device)
+            found = found.replace(boxes=found.boxes.float(), images=torch.zeros_like(found.images))
         context, before_head = None, self._clock()
         if self.heads.iou_branch is not None:
             context = NetworkContext(self.heads.iou_branch, features, input_scale, sizes, self.dtype)
             found = context.describe(found)
         seconds = before_head - started, self._clock() - before_head if context else 0.0
         return Pass(found, context, features, input_size, image_size, *seconds)
+
+    def _candidates(self, images: ImageList, features: dict[str, Tensor]) -> Detections:
+        model = self.model
+        with autocast(self.device, self.dtype):
+            if isinstance(model, SofterRetinaNet):
+                maps = [features[name] for name in model.head_in_features]
+                return model.candidates(maps, model.head(maps), images.image_sizes)
+            return self.heads.candidates(features, model.proposal_generator(images, features)[0])
 
     @torch.no_grad()
     def masks_and_keypoints(self, seen: Pass, final: Detections) -> Instances:

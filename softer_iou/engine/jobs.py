@@ -32,6 +32,7 @@ from softer_iou.engine.trainer import Trainer
 from softer_iou.errors import UserError
 from softer_iou.evaluation import max_detections
 from softer_iou.modeling.config import class_head
+from softer_iou.modeling.fast_conv import use_fast_convs
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +58,10 @@ def train(cfg: CfgNode, resume: bool = False, split: str | None = None) -> dict[
         cfg.SEED = state["seed"] if state else comm.all_gather(secrets.randbelow(2**31))[0]
     model, class_names = _starting_model(cfg, start, dataset, resumed=bool(saved))
     to_score = [each.with_classes(class_names) for each in to_score]
+    # Rounding matters in a frozen detector's results, and not to the heads that learn on its features.
+    sped_up = cfg.MODEL.SOFTER_IOU.FREEZE_DETECTOR and not cfg.MODEL.SOFTER_IOU.FAST_CONV
+    if sped_up:
+        use_fast_convs(model)
     trainer = Trainer(cfg, model, class_names, state)
     if trainer.steps > cfg.SOLVER.MAX_ITER:
         raise UserError(
@@ -64,9 +69,15 @@ def train(cfg: CfgNode, resume: bool = False, split: str | None = None) -> dict[
         )
     batches = training_batches(cfg, dataset.with_classes(class_names).images, trainer.steps)
 
+    def metrics() -> dict[str, Any]:
+        scored = model
+        if sped_up:
+            scored = build(cfg)
+            scored.load_state_dict(model.state_dict())
+        return _score_all(Detector(cfg, scored, class_names), to_score, folder)
+
     def figures() -> dict[str, float]:
-        metrics = _score_all(Detector(cfg, model, class_names), to_score, folder)
-        return {f"bbox/{key}": value for key, value in metrics.items() if isinstance(value, float)}
+        return {f"bbox/{key}": value for key, value in metrics().items() if isinstance(value, float)}
 
     comm.synchronize()  # every process has seen the folder as it was
     if comm.is_main_process():
@@ -84,7 +95,7 @@ def train(cfg: CfgNode, resume: bool = False, split: str | None = None) -> dict[
             *(trainer.steps, cfg.SOLVER.MAX_ITER, folder),
         )
         trainer.train(batches, figures)
-        return _score_all(Detector(cfg, model, class_names), to_score, folder)
+        return metrics()
 
 
 def evaluate_only(

@@ -17,9 +17,7 @@ from softer_iou.modeling.config import class_head
 from softer_iou.modeling.fast_conv import use_fast_convs
 
 NEW_HEADS = re.compile(r"(^|\.)(iou_branch|box_predictor\.variance)\.")
-_PER_CLASS = re.compile(
-    r"\.(cls_score|bbox_pred|variance|(next_)?iou_pred|mask_head\.predictor)\.|corner_deltas"
-)
+_PER_CLASS = re.compile(r"\.(cls_score|bbox_pred|variance|class_\w+|mask_head\.predictor)\.|corner_deltas")
 _EXTRA_HEADS = re.compile(r"\.(mask|keypoint)_head\.")
 # Constants that only some versions of Detectron2 and torch store, and the mark of the box encoding, which
 # the box predictor checks itself.

@@ -21,6 +21,25 @@ logger = logging.getLogger(__name__)
 Image = str | os.PathLike[str] | np.ndarray
 
 
+def open_run(run: str | os.PathLike[str], device: str) -> Detector:
+    """The model of a run's folder or of a config file."""
+    config = find_config(Path(run))
+    cfg = load_config(config, ["MODEL.DEVICE", device])
+    declared = [MetadataCatalog.get(name).get("thing_classes") for name in cfg.DATASETS.TRAIN[:1]]
+    registered = declared[0] if declared and not cfg.MODEL.SOFTER_IOU.DATA else None
+    return Detector.load(cfg, trained_weights(config, cfg), registered)
+
+
+def as_rgb(image: object) -> np.ndarray:
+    """Read a path, or check an array."""
+    rgb = read_image(Path(image)) if isinstance(image, str | os.PathLike) else np.asarray(image)
+    if rgb.dtype != np.uint8 or rgb.ndim != 3 or rgb.shape[2] != 3 or not rgb.size:
+        raise UserError(
+            f"an image must be a path or RGB uint8 of shape (H, W, 3), not {rgb.dtype} {rgb.shape}"
+        )
+    return rgb
+
+
 class Predictor:
     """A trained run, ready for images.
 
@@ -41,13 +60,10 @@ class Predictor:
         score_threshold: float | None = None,
         device: str = "auto",
     ) -> None:
-        config = find_config(Path(run))
-        cfg = load_config(config, ["MODEL.DEVICE", device])
-        declared = [MetadataCatalog.get(name).get("thing_classes") for name in cfg.DATASETS.TRAIN[:1]]
-        registered = declared[0] if declared and not cfg.MODEL.SOFTER_IOU.DATA else None
-        self.detector = Detector.load(cfg, trained_weights(config, cfg), registered)
+        self.detector = open_run(run, device)
         self.class_names = self.detector.class_names
-        chosen, threshold = str(self.detector.heads.pipeline), cfg.MODEL.SOFTER_IOU.SCORE_THRESHOLD
+        chosen = str(self.detector.heads.pipeline)
+        threshold = self.detector.cfg.MODEL.SOFTER_IOU.SCORE_THRESHOLD
         if pipeline is None and (best := Path(run, "ablation", "best.yaml")).is_file():
             tuned = load_config(best).MODEL.SOFTER_IOU
             if self.detector.weights_digest() == tuned.TUNED_ON:
@@ -75,11 +91,6 @@ class Predictor:
         return self._detect(images)
 
     def _detect(self, image: object) -> Detections:
-        rgb = read_image(Path(image)) if isinstance(image, str | os.PathLike) else np.asarray(image)
-        if rgb.dtype != np.uint8 or rgb.ndim != 3 or rgb.shape[2] != 3 or not rgb.size:
-            raise UserError(
-                f"an image must be a path or RGB uint8 of shape (H, W, 3), not {rgb.dtype} {rgb.shape}"
-            )
-        seen = self.detector(rgb)
+        seen = self.detector(as_rgb(image))
         final = self.pipeline(seen.candidates, seen.context)
         return final[final.scores >= self.score_threshold].replace(voters=None).to("cpu")

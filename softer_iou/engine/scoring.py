@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,10 +21,13 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def map_images(detector: Detector, dataset: Dataset, function: Callable[[Pass], T]) -> list[T]:
+def map_images(
+    detector: Detector, dataset: Dataset, function: Callable[[Pass], T], given: Sequence[Detections] = ()
+) -> list[T]:
     """`function` of every image's pass, in the dataset's order. The processes share the work."""
     rank, processes = comm.get_rank(), comm.get_world_size()
-    shares = comm.all_gather([function(seen) for seen in detector.run(dataset.images[rank::processes])])
+    passes = detector.run(dataset.images[rank::processes], given[rank::processes])
+    shares = comm.all_gather([function(seen) for seen in passes])
     return [shares[i % processes][i // processes] for i in range(len(dataset.images))]
 
 

@@ -14,17 +14,21 @@ from softer_iou.errors import UserError
 
 
 def build_optimizer(cfg: CfgNode, model: Model) -> torch.optim.Optimizer:
-    """Detectron2's parameter groups, with the ImageNet layers at their own rate. Each keeps its `base_lr`."""
+    """Detectron2's parameter groups, with rates of their own for the ImageNet layers and the IoU branch.
+
+    Each group keeps its `base_lr`.
+    """
     solver, ours = cfg.SOLVER, cfg.MODEL.SOFTER_IOU.SOLVER
-    pretrained = set(pretrained_part(model).parameters())
+    factors = dict.fromkeys(pretrained_part(model).parameters(), ours.BACKBONE_LR_FACTOR)
+    factors |= {p: ours.IOU_LR_FACTOR for name, p in model.named_parameters() if "iou_branch." in name}
     stock_groups = get_default_optimizer_params(
         model, solver.BASE_LR, solver.WEIGHT_DECAY, solver.WEIGHT_DECAY_NORM, solver.BIAS_LR_FACTOR,
         solver.WEIGHT_DECAY_BIAS,
     )  # fmt: skip
     groups: list[dict[str, Any]] = []
     for group in stock_groups:
-        for inside, factor in ((True, ours.BACKBONE_LR_FACTOR), (False, 1.0)):
-            if parameters := [p for p in group["params"] if (p in pretrained) == inside]:
+        for factor in sorted({1.0, *factors.values()}):
+            if parameters := [p for p in group["params"] if factors.get(p, 1.0) == factor]:
                 groups.append(group | {"params": parameters, "base_lr": group["lr"] * factor})
     if ours.OPTIMIZER == "SGD":
         return torch.optim.SGD(groups, momentum=solver.MOMENTUM, nesterov=solver.NESTEROV, fused=True)

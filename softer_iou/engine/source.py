@@ -14,6 +14,7 @@ from softer_iou.engine.config import find_config, flatten, load_config, raise_de
 from softer_iou.engine.detector import Detector, Pass
 from softer_iou.engine.run_folder import trained_weights
 from softer_iou.engine.scoring import map_images
+from softer_iou.postprocess import Detections
 
 logger = logging.getLogger(__name__)
 
@@ -42,8 +43,8 @@ class DetectorSource:
         self.pipeline = str(self.detector.heads.pipeline)
         self.data: str = cfg.MODEL.SOFTER_IOU.DATA
 
-        self._weights_digest = self.detector.weights_digest()
-        digest = hashlib.sha256(f"{self._weights_digest} {self.detector.dtype}".encode())
+        self._tuned_on = self.detector.weights_digest()
+        digest = hashlib.sha256(f"{self._tuned_on} {self.detector.dtype}".encode())
         for key, value in sorted(flatten(self.detector.cfg)):
             if key.startswith(("MODEL.", "INPUT.")) and not key.startswith((*_NOT_SHAPING, "MODEL.WEIGHTS")):
                 digest.update(f"{key}={value}".encode())
@@ -58,12 +59,21 @@ class DetectorSource:
             )
 
         shared = comm.get_world_size() > 1
-        passes = map_images(self.detector, dataset, portable) if shared else self.detector.run(dataset.images)
+        given = self._given(dataset)
+        passes = (
+            map_images(self.detector, dataset, portable, given)
+            if shared
+            else self.detector.run(dataset.images, given)
+        )
         for index, seen in enumerate(passes):
             yield Batch(index, 1, seen.candidates, seen.context, seen.network_seconds, seen.iou_head_seconds)
+
+    def _given(self, dataset: Dataset) -> Sequence[Detections]:
+        """Each image's boxes, where they are not the detector's own."""
+        return ()
 
     def config_yaml(self, pipeline: str, score_threshold: float) -> str:
         cfg = self.detector.cfg.clone()
         cfg.MODEL.SOFTER_IOU.PIPELINE, cfg.MODEL.SOFTER_IOU.SCORE_THRESHOLD = pipeline, float(score_threshold)
-        cfg.MODEL.SOFTER_IOU.TUNED_ON = self._weights_digest
+        cfg.MODEL.SOFTER_IOU.TUNED_ON = self._tuned_on
         return cfg.dump()

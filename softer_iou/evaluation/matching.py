@@ -86,15 +86,6 @@ def _class_ap(
     return result
 
 
-def resample(num_images: int, draws: int, seed: int = 0) -> np.ndarray:
-    """Image weights for `Matches.ap`: a row of ones, then `draws` bootstrap samples."""
-    rng = np.random.default_rng(seed)
-    weights = np.ones((1 + draws, num_images), np.uint8)
-    for row in weights[1:]:
-        row[:] = np.bincount(rng.integers(num_images, size=num_images), minlength=num_images)
-    return weights
-
-
 @dataclass(frozen=True)
 class Matches:
     """Which object each detection found, at each IoU threshold of one metric."""

@@ -8,7 +8,10 @@ from rich.table import Table
 from rich.text import Text
 
 from softer_iou.data import Dataset
+from softer_iou.errors import UserError
+from softer_iou.evaluation.bootstrap import paired_change, resample
 from softer_iou.evaluation.coco import METRICS, CocoEvaluator, mean_percent, summarize
+from softer_iou.evaluation.matching import Matches
 from softer_iou.evaluation.truth import Truth
 from softer_iou.evaluation.voc import VOC_METRICS, voc_ap
 from softer_iou.postprocess import Detections
@@ -37,6 +40,16 @@ def evaluate(detections: Detections, dataset: Dataset) -> dict[str, Any]:
         "max_detections": truth.cap,
         "per_class": dict(zip(dataset.class_names, per_class, strict=True)),
     }
+
+
+def compare(baseline: Detections, detections: Detections, dataset: Dataset) -> dict[str, Any]:
+    """The `baseline_AP`, the `change` in AP from it, and that change's paired 95% `interval`."""
+    truth, weights = Truth(dataset), resample(len(dataset.images))
+    before, after = (Matches.of(each, truth).ap(weights) for each in (baseline, detections))
+    if np.isnan(before[0]):
+        raise UserError(f"The split {dataset.split!r} has no labelled object to compare two results on.")
+    change, interval = paired_change(before, after)
+    return {"baseline_AP": float(before[0]), "change": change, "interval": interval}
 
 
 def format_ap(value: float | None) -> str:

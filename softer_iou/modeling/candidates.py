@@ -1,6 +1,5 @@
 """From a detector's raw outputs to candidates, and from final detections to Detectron2's `Instances`."""
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -9,18 +8,12 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
 from softer_iou.modeling.iou_branch import Features, IoUBranch
+from softer_iou.modeling.pooler import ImageSizes, size_tensor
 from softer_iou.modeling.predictor import of_class
 from softer_iou.ops.geometry import clip, is_proper
 from softer_iou.postprocess import Detections, Pipeline
 
-ImageSizes = Sequence[tuple[int, int]]
-"""(height, width) per image, as Detectron2 has them."""
-
-
-def size_tensor(image_sizes: ImageSizes, device: torch.device) -> Tensor:
-    """(num_images, 2) of width and height."""
-    numbers = [torch.as_tensor(n) for height, width in image_sizes for n in (width, height)]  # traceable
-    return torch.stack(numbers).view(-1, 2).to(device, torch.float32)
+_AT_ONCE = 2048  # boxes; their pooled features would otherwise fill the memory
 
 
 def select(
@@ -54,21 +47,35 @@ class NetworkContext:
     def predict_iou(self, boxes: Tensor, classes: Tensor, images: Tensor, start_boxes: Tensor) -> Tensor:
         scale = self.input_scale.repeat(1, 2)[images]
         with self._precision():
-            output = self.branch(self.features, boxes * scale, classes, images, start_boxes * scale)
-        return output.iou_logit.sigmoid()
+            output = self.branch(
+                self.features, boxes * scale, classes, images, self._input_sizes, start_boxes * scale
+            )
+        return self.branch.head.iou(output.raw_iou)
 
     def describe(self, detections: Detections) -> Detections:
         """Add the IoU branch's fields to boxes from any detector."""
+        if not torch.onnx.is_in_onnx_export() and len(detections) > _AT_ONCE:
+            starts = range(0, len(detections), _AT_ONCE)
+            return Detections.cat([self.describe(detections[start : start + _AT_ONCE]) for start in starts])
         scale = self.input_scale.repeat(1, 2)[detections.images]
         with self._precision():
             fields = self.branch.describe(
-                self.features, detections.boxes * scale, detections.classes, detections.images
+                self.features,
+                detections.boxes * scale,
+                detections.classes,
+                detections.images,
+                self._input_sizes,
             )
         if "next_boxes" in fields:
             moved = clip(fields["next_boxes"] / scale, self.image_sizes[detections.images])
             fields["next_boxes"] = torch.where(is_proper(moved)[:, None], moved, detections.boxes)
-            fields["next_std"] = fields["next_std"] / scale
+            has_area = is_proper(detections.boxes)[:, None]
+            fields["next_std"] = torch.where(has_area, fields["next_std"] / scale, torch.inf)
         return detections.replace(**fields)
+
+    @property
+    def _input_sizes(self) -> Tensor:
+        return self.image_sizes * self.input_scale
 
     def _precision(self) -> AbstractContextManager[object]:
         return (
@@ -127,6 +134,8 @@ def available_fields(has_variance: bool, branch: IoUBranch | None) -> frozenset[
         names.add("pred_iou")
         if branch.pooler.pooler_type == "PrRoI":  # the other poolers have no gradient in the box
             names.add("context")
-        if branch.regress:
+        if branch.classifier is not None:
+            names.add("next_scores")
+        if branch.head.regresses:
             names |= {"next_boxes", "next_std", "next_iou"}
     return frozenset(names)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from softer_iou.modeling.candidates import available_fields, finish, select
 from softer_iou.modeling.iou_branch import Features, IoUBranch
-from softer_iou.modeling.pooler import image_indices
+from softer_iou.modeling.pooler import PyramidPooler, image_indices
 from softer_iou.modeling.roi_heads import branch_arguments
 from softer_iou.postprocess import Detections, Pipeline
 
@@ -37,6 +37,15 @@ class SofterCascadeROIHeads(CascadeROIHeads):
         ours = branch_arguments(cfg, input_shape, heads.IN_FEATURES, heads.NUM_CLASSES)
         return super().from_config(cfg, input_shape) | ours
 
+    @classmethod
+    def _init_box_head(cls, cfg: CfgNode, input_shape: Mapping[str, ShapeSpec]) -> dict[str, Any]:
+        stock_cfg, head = cfg.clone(), cfg.MODEL.ROI_BOX_HEAD
+        stock_cfg.defrost()
+        stock_cfg.MODEL.ROI_BOX_HEAD.POOLER_TYPE = "ROIAlignV2"  # it would refuse PrRoI
+        scales = [1 / input_shape[name].stride for name in cfg.MODEL.ROI_HEADS.IN_FEATURES]
+        pooler = PyramidPooler(head.POOLER_RESOLUTION, scales, head.POOLER_TYPE, head.POOLER_SAMPLING_RATIO)
+        return super()._init_box_head(stock_cfg, input_shape) | {"box_pooler": pooler}
+
     def _forward_box(self, features: Features, proposals: list[Instances], targets: Any = None) -> Any:
         if not self.training:
             sizes = [p.image_size for p in proposals]
@@ -44,7 +53,11 @@ class SofterCascadeROIHeads(CascadeROIHeads):
                 self.candidates(features, proposals), self.pipeline, self.iou_branch, features, sizes
             )
         losses = super()._forward_box(features, proposals, targets)
-        return losses if self.iou_branch is None else losses | self.iou_branch.losses(features, targets)
+        if self.iou_branch is None:
+            return losses
+        with torch.no_grad():
+            found = self.candidates(features, proposals)
+        return losses | self.iou_branch.losses(features, targets, found)
 
     def _run_stage(
         self, features: list[Tensor], proposals: list[Instances], stage: int

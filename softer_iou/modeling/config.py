@@ -16,15 +16,16 @@ def add_softer_iou_config(cfg: CfgNode) -> None:
             "VARIANCE": {"ENABLED": True, "FORM": "absval", "FLOOR": 0.25, "LOSS_WEIGHT": 0.5},
             "IOU": {
                 "ENABLED": True,
+                "HEAD": "edges",
+                "RECLASSIFY": True,
                 "POOLER_TYPE": "PrRoI",
-                "POOLER_RESOLUTION": 7,
+                "POOLER_RESOLUTION": 10,
                 "MARGIN": 0.2,
-                "FC_DIM": 1024,
-                "BOXES_PER_IMAGE": 64,
+                "FC_DIM": 256,
+                "BOXES_PER_IMAGE": 32,
+                "PRED_BOXES_PER_IMAGE": 48,
                 "MIN_IOU": 0.4,
-                "TRAIN_ON_PRED_BOXES": True,
                 "LOSS_WEIGHT": 5.0,
-                "REGRESS": True,
                 "REGRESS_LOSS_WEIGHT": 0.25,
             },
             # The rest is read by our commands only.
@@ -33,7 +34,13 @@ def add_softer_iou_config(cfg: CfgNode) -> None:
             "PRECISION": "float32",
             "FAST_CONV": False,
             "FREEZE_DETECTOR": False,
-            "SOLVER": {"OPTIMIZER": "SGD", "BACKBONE_LR_FACTOR": 1.0, "CLIP_NORM": 10.0, "DECAY_FROM": 0.6},
+            "SOLVER": {
+                "OPTIMIZER": "SGD",
+                "BACKBONE_LR_FACTOR": 1.0,
+                "IOU_LR_FACTOR": 1.0,
+                "CLIP_NORM": 10.0,
+                "DECAY_FROM": 0.6,
+            },
         }
     )
 
@@ -49,22 +56,27 @@ def stock_pipeline_spec(cfg: CfgNode) -> str:
 
 
 def pipeline_spec(cfg: CfgNode) -> str:
-    """The configured pipeline or, where none is, the best one that the model's branches allow."""
+    """The configured pipeline or, where none is, the default one."""
     ours = cfg.MODEL.SOFTER_IOU
-    if ours.PIPELINE:
-        return ours.PIPELINE
-    regress = ours.IOU.ENABLED and ours.IOU.REGRESS
-    own_variance = (
+    takes_variance = (
         "RetinaNet" not in cfg.MODEL.META_ARCHITECTURE and "Cascade" not in cfg.MODEL.ROI_HEADS.NAME
     )
-    has_std = regress or (own_variance and ours.VARIANCE.ENABLED)
-    if not (has_std or ours.IOU.ENABLED):
+    return ours.PIPELINE or default_pipeline_spec(cfg, takes_variance and ours.VARIANCE.ENABLED)
+
+
+def default_pipeline_spec(cfg: CfgNode, has_variance: bool) -> str:
+    """The best pipeline that the configured IoU branch allows, for boxes that come with σ or without."""
+    ours = cfg.MODEL.SOFTER_IOU
+    regress = ours.IOU.ENABLED and ours.IOU.HEAD == "edges"
+    if not (has_variance or ours.IOU.ENABLED):
         return stock_pipeline_spec(cfg)
     stages = {
+        "reclassify": ours.IOU.ENABLED and ours.IOU.RECLASSIFY,
         "regress": regress,
         "rescore(iou_power=2)": ours.IOU.ENABLED,
         "soft_nms(sigma=0.5)": True,
-        "variance_vote": has_std,
+        "variance_vote(sigma_t=0.005)": regress,
+        "variance_vote": has_variance and not regress,
     }
     return " | ".join(stage for stage, used in stages.items() if used) + _cap(cfg)
 

@@ -1,7 +1,7 @@
 """The IoU branch: how well does this box fit an object of this class, and how should it move?"""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,32 +10,27 @@ from detectron2.layers import ShapeSpec
 from detectron2.structures import Instances
 from torch import Tensor, nn
 
-from softer_iou.modeling.jitter import jitter_boxes
-from softer_iou.modeling.pooler import PyramidPooler, image_indices
-from softer_iou.ops.geometry import is_proper, paired_iou, pixels_per_delta, sides
+from softer_iou.errors import UserError
+from softer_iou.modeling.iou_heads import Classifier, EdgeHead, FcHead, IoUOutput
+from softer_iou.modeling.iou_samples import boxes_to_classify, boxes_to_judge
+from softer_iou.modeling.pooler import PyramidPooler, image_indices, size_tensor
+from softer_iou.ops.geometry import clip, paired_iou, pixels_per_delta, sides
 from softer_iou.ops.kl_loss import kl_loss, precision
+from softer_iou.postprocess import Detections
 
 Features = Mapping[str, Tensor]
 
 
-class IoUOutput(NamedTuple):
-    """Per box. The last three describe the box after a second regression, where the branch has one."""
-
-    iou_logit: Tensor
-    deltas: Tensor | None = None
-    log_var: Tensor | None = None
-    next_iou_logit: Tensor | None = None
-
-
 class IoUBranch(nn.Module):
-    """IoU-Net's head (Jiang et al. 2018). It needs only feature maps, so it fits any detector.
+    """It needs only feature maps, so it fits any detector. Boxes and image sizes are in input pixels.
 
     Args:
         in_features: names of the pyramid's maps, finest first.
+        head: "edges", which also regresses the box and its σ, or "fc", which is IoU-Net's.
         margin: the pooled region reaches this share of the box's side past each edge.
-        regress: also predict corner deltas, their variance, and the IoU of the moved box.
-        boxes_per_image, min_iou: how many jittered boxes it trains on, and their lowest IoU.
-        train_on_pred_boxes: also train on the detector's own boxes.
+        reclassify: also give a second class score.
+        boxes_per_image, pred_boxes_per_image, min_iou: how many jittered boxes it trains on, how many of
+            the detector's own at most, and the lowest IoU of either.
     """
 
     @configurable
@@ -46,38 +41,26 @@ class IoUBranch(nn.Module):
         in_channels: int,
         pooler: PyramidPooler,
         num_classes: int,
-        fc_dim: int = 1024,
+        head: str = "edges",
+        fc_dim: int = 256,
         margin: float = 0.2,
-        regress: bool = True,
-        boxes_per_image: int = 64,
+        reclassify: bool = True,
+        boxes_per_image: int = 32,
+        pred_boxes_per_image: int = 48,
         min_iou: float = 0.4,
-        train_on_pred_boxes: bool = True,
         loss_weight: float = 5.0,
         regress_loss_weight: float = 0.25,
     ) -> None:
         super().__init__()
-        self.in_features, self.pooler, self.margin, self.regress = list(in_features), pooler, margin, regress
-        self.boxes_per_image, self.min_iou, self.train_on_pred_boxes = (
-            boxes_per_image,
-            min_iou,
-            train_on_pred_boxes,
-        )
+        if head not in ("edges", "fc"):
+            raise UserError(f"IOU.HEAD is {head!r}; choose from edges, fc")
+        self.in_features, self.pooler, self.margin = list(in_features), pooler, margin
+        self.num_classes, self.sampling = num_classes, (boxes_per_image, pred_boxes_per_image, min_iou)
         self.loss_weight, self.regress_loss_weight = loss_weight, regress_loss_weight
-        self.fc1 = nn.Linear(in_channels * pooler.output_size**2, fc_dim)
-        self.fc2 = nn.Linear(fc_dim, fc_dim)
-        self.iou_pred = nn.Linear(fc_dim, num_classes)
-        if regress:
-            self.next_iou_pred = nn.Linear(fc_dim, num_classes)
-            self.corner_pred = nn.Linear(fc_dim, 8)
-        for name, layer in self.named_children():
-            if not isinstance(layer, nn.Linear):
-                continue
-            if name.startswith("fc"):
-                nn.init.kaiming_uniform_(layer.weight, a=1)
-                nn.init.zeros_(layer.bias)
-            else:
-                nn.init.normal_(layer.weight, std=1e-3)
-                nn.init.constant_(layer.bias, 0.85 if "iou" in name else 0.0)  # the mean IoU, 0.7
+        shape = in_channels, pooler.output_size, num_classes, fc_dim
+        self.head = EdgeHead(*shape, margin) if head == "edges" else FcHead(*shape)
+        self.classifier = Classifier(in_channels, num_classes, fc_dim) if reclassify else None
+        self.class_pooler = PyramidPooler(Classifier.SIZE, pooler.scales, pooler.pooler_type)
 
     @classmethod
     def from_config(
@@ -90,12 +73,13 @@ class IoUBranch(nn.Module):
             "in_channels": input_shape[in_features[0]].channels,
             "pooler": PyramidPooler(ours.POOLER_RESOLUTION, scales, ours.POOLER_TYPE),
             "num_classes": num_classes,
+            "head": ours.HEAD,
             "fc_dim": ours.FC_DIM,
             "margin": ours.MARGIN,
-            "regress": ours.REGRESS,
+            "reclassify": ours.RECLASSIFY,
             "boxes_per_image": ours.BOXES_PER_IMAGE,
+            "pred_boxes_per_image": ours.PRED_BOXES_PER_IMAGE,
             "min_iou": ours.MIN_IOU,
-            "train_on_pred_boxes": ours.TRAIN_ON_PRED_BOXES,
             "loss_weight": ours.LOSS_WEIGHT,
             "regress_loss_weight": ours.REGRESS_LOSS_WEIGHT,
         }
@@ -106,70 +90,76 @@ class IoUBranch(nn.Module):
         boxes: Tensor,
         classes: Tensor,
         images: Tensor,
+        image_sizes: Tensor,
         start_boxes: Tensor | None = None,
     ) -> IoUOutput:
-        """Score boxes in input pixels. `start_boxes` choose the pyramid level: a moving box keeps its own."""
-        levels = self.pooler.levels(boxes if start_boxes is None else start_boxes)
-        regions = boxes + sides(boxes) * boxes.new_tensor([-1, -1, 1, 1]) * self.margin
-        x = self.pooler.pool([features[name] for name in self.in_features], regions, images, levels)
-        x = F.relu(self.fc2(F.relu(self.fc1(x.flatten(1))))).float()
-        with torch.autocast(x.device.type, enabled=False):
-            logit = self.iou_pred(x).gather(1, classes[:, None])[:, 0]
-            if not self.regress:
-                return IoUOutput(logit)
-            deltas, log_var = self.corner_pred(x).split(4, 1)
-            return IoUOutput(logit, deltas, log_var, self.next_iou_pred(x).gather(1, classes[:, None])[:, 0])
+        """`start_boxes` choose the pyramid level, so that a moving box keeps its own."""
+        levels = self.pooler.levels(boxes if start_boxes is None else start_boxes) - self.head.levels_finer
+        size = sides(boxes).clamp(min=1)
+        regions = boxes + size * boxes.new_tensor([-1, -1, 1, 1]) * self.margin
+        pooled = self.pooler.pool(self._maps(features), regions, images, levels.clamp(min=0))
+        # An object that the image's border cuts off ends there, which the features cannot show.
+        to_border = torch.cat([boxes[:, :2], image_sizes[images] - boxes[:, 2:]], 1).clamp(min=0) / size
+        return self.head(
+            pooled, classes, torch.cat([(size[:, :2] / 100).log(), 2 * (-8 * to_border).exp()], 1)
+        )
 
     def describe(
-        self, features: Features, boxes: Tensor, classes: Tensor, images: Tensor
+        self, features: Features, boxes: Tensor, classes: Tensor, images: Tensor, image_sizes: Tensor
     ) -> dict[str, Tensor]:
-        """The fields that this branch adds to `Detections`, in input pixels."""
-        logit, deltas, log_var, next_logit = self(features, boxes, classes, images)
-        fields = {"pred_iou": logit.sigmoid()}
-        if self.regress:
+        """The fields that this branch adds to `Detections`."""
+        raw_iou, deltas, log_var, next_raw_iou = self(features, boxes, classes, images, image_sizes)
+        fields = {"pred_iou": self.head.iou(raw_iou)}
+        if self.head.regresses:
             unit = pixels_per_delta(boxes)
             fields["next_boxes"] = boxes + deltas * unit
             fields["next_std"] = precision(log_var, "log_var").rsqrt() * unit
-            fields["next_iou"] = next_logit.sigmoid()
+            fields["next_iou"] = self.head.iou(next_raw_iou)
+        if self.classifier is not None:
+            scores = self.classifier(self._pool_classes(features, boxes, images)).softmax(1)
+            fields["next_scores"] = scores.gather(1, classes[:, None])[:, 0]
         return fields
 
     def losses(
-        self, features: Features, targets: Sequence[Instances], detected: Sequence[tuple[Tensor, Tensor]] = ()
+        self, features: Features, targets: Sequence[Instances], found: Detections
     ) -> dict[str, Tensor]:
-        """`detected` holds, per image, the detector's boxes on objects and those objects' classes."""
-        if not (detected and self.train_on_pred_boxes):
-            detected = [(t.gt_boxes.tensor[:0], t.gt_classes[:0]) for t in targets]
-        samples = [self._sample(target, *own) for target, own in zip(targets, detected, strict=True)]
-        boxes, classes, gt_boxes = (torch.cat(column) for column in zip(*samples, strict=True))
-        logit, deltas, log_var, next_logit = self(
-            features, boxes, classes, image_indices([s[0] for s in samples])
+        """`found` are the detector's own candidates in these images."""
+        own = [found[found.images == index] for index in range(len(targets))]
+        boxes, classes, gt_boxes, images = _join(
+            [boxes_to_judge(t, d, *self.sampling) for t, d in zip(targets, own, strict=True)]
         )
-
-        def iou_loss(logit: Tensor, boxes: Tensor) -> Tensor:
-            return F.binary_cross_entropy_with_logits(logit, paired_iou(boxes, gt_boxes), reduction="sum")
-
-        sums = {"loss_iou": self.loss_weight * iou_loss(logit, boxes)}
-        if self.regress:
+        image_sizes = size_tensor([target.image_size for target in targets], boxes.device)
+        raw_iou, deltas, log_var, next_raw_iou = self(features, boxes, classes, images, image_sizes)
+        sums = {"loss_iou": self.loss_weight * self.head.iou_loss(raw_iou, paired_iou(boxes, gt_boxes))}
+        if self.head.regresses:
             unit = pixels_per_delta(boxes)
-            error = deltas - (gt_boxes - boxes) / unit
-            # L1 fits the deltas; the KL loss only fits their variance.
-            fit = error.abs().sum() + 0.5 * kl_loss(error.detach(), log_var, "log_var").sum()
-            sums["loss_next_box"] = self.regress_loss_weight * fit
-            sums["loss_next_iou"] = (
-                0.5 * self.loss_weight * iou_loss(next_logit, boxes + deltas.detach() * unit)
+            moved = boxes + deltas * unit
+            error = (moved - gt_boxes) / unit
+            # L1 and 1 - IoU fit the deltas; the KL loss only fits their variance.
+            fit = error.abs().sum() + 12 * (1 - paired_iou(moved, gt_boxes)).sum()
+            spread = 0.5 * kl_loss(error.detach(), log_var, "log_var").sum()
+            sums["loss_next_box"] = self.regress_loss_weight * (fit + spread)
+            next_iou = paired_iou(clip(moved.detach(), image_sizes[images]), gt_boxes)
+            sums["loss_next_iou"] = 0.5 * self.loss_weight * self.head.iou_loss(next_raw_iou, next_iou)
+        losses = {name: total / max(len(boxes), 1) for name, total in sums.items()}
+        if self.classifier is not None:
+            boxes, classes, images = _join(
+                [boxes_to_classify(*pair, self.num_classes) for pair in zip(targets, own, strict=True)]
             )
-        return {name: total / max(len(boxes), 1) for name, total in sums.items()}
+            logits = self.classifier(self._pool_classes(features, boxes, images))
+            losses["loss_next_cls"] = (
+                0.5 * F.cross_entropy(logits, classes, reduction="sum") / max(len(boxes), 1)
+            )
+        return losses
 
-    @torch.no_grad()
-    def _sample(self, target: Instances, own_boxes: Tensor, own_classes: Tensor) -> tuple[Tensor, ...]:
-        """One image's training boxes, their classes, and the true box of that class that fits each best."""
-        gt_boxes = target.gt_boxes.tensor
-        if len(gt_boxes) == 0:
-            return gt_boxes, target.gt_classes, gt_boxes
-        image_size = gt_boxes.new_tensor(target.image_size[::-1])
-        jittered, source = jitter_boxes(gt_boxes, image_size, self.boxes_per_image, self.min_iou)
-        boxes, classes = torch.cat([jittered, own_boxes]), torch.cat([target.gt_classes[source], own_classes])
-        overlap = paired_iou(boxes[:, None], gt_boxes) * (classes[:, None] == target.gt_classes)
-        best, match = overlap.max(1)
-        keep = is_proper(boxes) & (best > 0)
-        return boxes[keep], classes[keep], gt_boxes[match[keep]]
+    def _maps(self, features: Features) -> list[Tensor]:
+        return [features[name] for name in self.in_features]
+
+    def _pool_classes(self, features: Features, boxes: Tensor, images: Tensor) -> Tensor:
+        return self.class_pooler.pool(self._maps(features), boxes, images, self.class_pooler.levels(boxes))
+
+
+def _join(per_image: Sequence[tuple[Tensor, ...]]) -> list[Tensor]:
+    """Each column over all images, and then each row's image."""
+    columns = list(zip(*per_image, strict=True))
+    return [*map(torch.cat, columns), image_indices(columns[0])]

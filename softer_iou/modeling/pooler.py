@@ -13,6 +13,15 @@ from softer_iou.ops.pooling import prroi_pool_pyramid
 
 POOLER_TYPES = ("PrRoI", "ROIAlignV2", "ROIAlign", "ROIPool")
 
+ImageSizes = Sequence[tuple[int, int]]
+"""(height, width) per image, as Detectron2 has them."""
+
+
+def size_tensor(image_sizes: ImageSizes, device: torch.device) -> Tensor:
+    """(num_images, 2) of width and height."""
+    numbers = [torch.as_tensor(n) for height, width in image_sizes for n in (width, height)]  # traceable
+    return torch.stack(numbers).view(-1, 2).to(device, torch.float32)
+
 
 def image_indices(per_image: Sequence[Tensor]) -> Tensor:
     """The image of each row of `torch.cat(per_image)`."""

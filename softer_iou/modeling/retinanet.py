@@ -8,8 +8,9 @@ from detectron2.modeling import META_ARCH_REGISTRY, RetinaNet
 from detectron2.structures import ImageList, Instances
 from torch import Tensor
 
-from softer_iou.modeling.candidates import ImageSizes, available_fields, finish, size_tensor
+from softer_iou.modeling.candidates import available_fields, finish
 from softer_iou.modeling.iou_branch import IoUBranch
+from softer_iou.modeling.pooler import ImageSizes, size_tensor
 from softer_iou.modeling.roi_heads import branch_arguments
 from softer_iou.ops.geometry import clip, is_proper
 from softer_iou.postprocess import Detections, Pipeline
@@ -47,7 +48,9 @@ class SofterRetinaNet(RetinaNet):
         losses = super().forward_training(images, features, _float32(predictions), gt_instances)
         if self.iou_branch is None:
             return losses
-        return losses | self.iou_branch.losses(self._named(features), gt_instances)
+        with torch.no_grad():
+            found = self.candidates(features, predictions, images.image_sizes)
+        return losses | self.iou_branch.losses(self._named(features), gt_instances, found)
 
     def forward_inference(
         self, images: ImageList, features: list[Tensor], predictions: Predictions

@@ -72,17 +72,12 @@ class SofterROIHeads(StandardROIHeads):
         proposals = self.label_and_sample_proposals(proposals, targets)
         predictions = self.box_predictor(self._box_features(features, proposals))
         losses = self.box_predictor.losses(predictions, proposals)
-        deltas = predictions[1].detach().split([len(p) for p in proposals])
-        pred_boxes = [self._regress(p, d) for p, d in zip(proposals, deltas, strict=True)]
+        logits, deltas = predictions[0].detach(), predictions[1].detach()
         if self.iou_branch is not None:
-            on_objects = [p.gt_classes < self.num_classes for p in proposals]
-            detected = [
-                (b[k], p.gt_classes[k]) for b, p, k in zip(pred_boxes, proposals, on_objects, strict=True)
-            ]
-            losses |= self.iou_branch.losses(features, targets, detected)
+            losses |= self.iou_branch.losses(features, targets, self._select(logits, deltas, proposals)[0])
         if self.train_on_pred_boxes:
-            for proposal, boxes in zip(proposals, pred_boxes, strict=True):
-                proposal.proposal_boxes = Boxes(boxes)
+            for proposal, own in zip(proposals, deltas.split([len(p) for p in proposals]), strict=True):
+                proposal.proposal_boxes = Boxes(self._regress(proposal, own))
         return proposals, losses | self._forward_mask(features, proposals) | self._forward_keypoint(
             features, proposals
         )
@@ -92,21 +87,24 @@ class SofterROIHeads(StandardROIHeads):
         predictor = self.box_predictor
         box_features = self._box_features(features, proposals)
         logits, deltas, z = predictor(box_features)
-        per_image = [p.proposal_boxes.tensor for p in proposals]
-        proposal_boxes = torch.cat(per_image)
-        found, rows = select(
-            logits.softmax(1)[:, :-1],
-            predictor.box2box_transform.apply_deltas(deltas, proposal_boxes),
-            image_indices(per_image),
-            [p.image_size for p in proposals],
-            predictor.test_score_thresh,
-        )
+        found, rows = self._select(logits, deltas, proposals)
         if self.keep_features:
             found = found.replace(features=box_features.flatten(1)[rows])
         if z is None:
             return found
-        return found.replace(
-            box_std=predictor.box_std(of_class(z, rows, found.classes), proposal_boxes[rows])
+        proposal_boxes = torch.cat([p.proposal_boxes.tensor for p in proposals])[rows]
+        return found.replace(box_std=predictor.box_std(of_class(z, rows, found.classes), proposal_boxes))
+
+    def _select(
+        self, logits: Tensor, deltas: Tensor, proposals: list[Instances]
+    ) -> tuple[Detections, Tensor]:
+        per_image = [p.proposal_boxes.tensor for p in proposals]
+        return select(
+            logits.softmax(1)[:, :-1],
+            self.box_predictor.box2box_transform.apply_deltas(deltas, torch.cat(per_image)),
+            image_indices(per_image),
+            [p.image_size for p in proposals],
+            self.box_predictor.test_score_thresh,
         )
 
     def _box_features(self, features: Features, proposals: list[Instances]) -> Tensor:

@@ -67,11 +67,10 @@ def prroi_pool_pyramid(
     with torch.autocast(boxes.device.type, enabled=False):
         boxes = boxes.to(dtype)
         maps = [level.permute(0, 2, 3, 1).to(dtype).contiguous() for level in features]
-        sizes = torch.stack([torch.as_tensor(n) for level in maps for n in level.shape[1:3]])  # traceable
+        sizes = torch.stack([torch.as_tensor(n) for level in maps for n in level.shape[2:0:-1]])  # traceable
         sizes = sizes.view(-1, 2).to(levels)[levels]
         cells = boxes * boxes.new_tensor(spatial_scales)[levels, None] - (0.5 if aligned else 0.0)
-        ys = _taps(cells[:, 1], cells[:, 3], bins_y, sizes[:, 0])
-        xs = _taps(cells[:, 0], cells[:, 2], bins_x, sizes[:, 1])
+        ys, xs = _taps(cells, sizes, bins_y, bins_x)
         if torch.onnx.is_in_onnx_export():
             pooled = contract_by_roi(levels, ys, xs, maps)
         elif boxes.device.type == "cpu":
@@ -81,19 +80,25 @@ def prroi_pool_pyramid(
     return pooled.to(features[0].dtype)
 
 
-def _taps(start: Tensor, end: Tensor, bins: int, size: Tensor) -> Taps:
-    """The cells under each bin along one axis, and the mean of each cell's hat function over the bin."""
-    step = ((end - start) / bins)[:, None]
-    low = start[:, None] + step * torch.arange(bins, device=start.device)
+def _taps(boxes: Tensor, sizes: Tensor, bins_y: int, bins_x: int) -> tuple[Taps, Taps]:
+    """Along y and along x: the cells under each bin, and the mean of each cell's hat function over the bin.
+
+    `sizes` are the width and height of each box's map. Both axes share each call, whose cost is what
+    counts for a few boxes.
+    """
+    start, end = boxes.T.contiguous()[:, :, None].chunk(2)
+    step = (end - start) / boxes.new_tensor([[[bins_x]], [[bins_y]]])
+    low = start + step * torch.arange(max(bins_y, bins_x), device=boxes.device)
     high = low + step
-    limit = size[:, None] - 1
+    limit = sizes.T[:, :, None] - 1
     first = low.detach().floor().clamp(min=0).minimum(limit)
     count = (high.detach().ceil().minimum(limit) - first + 1).clamp(min=1).long()
     widest: Any = torch.cat([count.flatten(), count.new_ones(1)]).max()
-    cells = first[..., None] + torch.arange(widest, device=start.device)
-    area = _hat_integral(high[..., None] - cells) - _hat_integral(low[..., None] - cells)
+    cells = first[..., None] + torch.arange(widest, device=boxes.device)
+    upper, lower = _hat_integral(torch.stack([high, low])[..., None] - cells).unbind()
     inverse_step = (step > 0) / torch.where(step > 0, step, 1)
-    return Taps(first.long(), count, area * inverse_step[..., None])
+    xs, ys = zip(first.long(), count, (upper - lower) * inverse_step[..., None], strict=True)
+    return Taps(*(part[:, :bins_y] for part in ys)), Taps(*(part[:, :bins_x] for part in xs))
 
 
 def _hat_integral(t: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ ROW_SHAPES = {
     "next_boxes": (4,),
     "next_std": (4,),
     "next_iou": (),
+    "next_scores": (),
 }
 _INDICES = ("classes", "images")
 _LABELS = ("image_ids", "image_splits", "class_names", "category_ids")

@@ -13,7 +13,7 @@ from torch import Tensor
 from softer_iou.errors import UserError
 from softer_iou.ops.host import move
 
-OPTIONAL_FIELDS = ("box_std", "pred_iou", "features", "next_boxes", "next_std", "next_iou")
+OPTIONAL_FIELDS = ("box_std", "pred_iou", "features", "next_boxes", "next_std", "next_iou", "next_scores")
 _COLUMNS = ("boxes", "scores", "classes", "class_scores", "images", *OPTIONAL_FIELDS)
 _FOUR_WIDE = ("boxes", "box_std", "next_boxes", "next_std")
 
@@ -46,6 +46,7 @@ class Detections:
         features: (n, ...) anything that should travel with its row, or None.
         next_boxes, next_std, next_iou: a second regression of each box, with its σ and predicted IoU, or
             None. The stage `regress` puts them in the place of `boxes`, `box_std` and `pred_iou`.
+        next_scores: (n,) a second score for the row's class, or None. The stage `reclassify` mixes it in.
         voters: set by the first suppressor of a pipeline, for the voting stages.
     """
 
@@ -60,6 +61,7 @@ class Detections:
     next_boxes: Tensor | None = None
     next_std: Tensor | None = None
     next_iou: Tensor | None = None
+    next_scores: Tensor | None = None
     voters: Voters | None = None
 
     def __init__(
@@ -75,6 +77,7 @@ class Detections:
         next_boxes: Any = None,
         next_std: Any = None,
         next_iou: Any = None,
+        next_scores: Any = None,
     ) -> None:
         boxes = _tensor("boxes", boxes, None)
         count, device = (boxes.shape[0] if boxes.ndim else 1), boxes.device
@@ -83,7 +86,7 @@ class Detections:
         if images is None:
             images = torch.zeros(count, dtype=torch.int64, device=device)
         required = (boxes, scores, classes, class_scores, images)
-        optional = (box_std, pred_iou, features, next_boxes, next_std, next_iou)
+        optional = (box_std, pred_iou, features, next_boxes, next_std, next_iou, next_scores)
         self._set(dict(zip(_COLUMNS, required + optional, strict=True)), count, device)
 
     @classmethod

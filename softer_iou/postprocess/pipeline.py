@@ -17,6 +17,7 @@ _SOURCES = {
     "pred_iou": "the predicted IoU (pred_iou), which comes from the IoU head",
     "features": "each box's feature (features), which comes from the box head",
     "context": "the network itself (context), that is, a running model with the IoU head",
+    "next_scores": "the second class score (next_scores), which comes from the IoU head's classifier",
     **{name: _SECOND_REGRESSION.format(name) for name in ("next_boxes", "next_std", "next_iou")},
 }
 

@@ -43,6 +43,13 @@ def rescore(d: Detections, iou_power: float = 2) -> Detections:
     return d.replace(scores=d.scores * _power(cast(Tensor, d.pred_iou).clamp(min=0), iou_power))
 
 
+@built_in(needs=["next_scores"])
+def reclassify(d: Detections, weight: float = 0.3) -> Detections:
+    """Take the geometric mean of the score and the second class score, the second with this `weight`."""
+    own, second = d.scores.clamp(min=0), cast(Tensor, d.next_scores).clamp(min=0)
+    return d.replace(scores=_power(own, 1 - weight) * _power(second, weight))
+
+
 @built_in(needs=["next_boxes", "next_std", "next_iou"], provides=["box_std", "pred_iou"])
 def regress(d: Detections) -> Detections:
     """Take the second regression of each box, with its σ and predicted IoU."""

@@ -10,7 +10,7 @@ from softer_iou.ablation.source import Batch
 from softer_iou.postprocess import Detections
 
 OVERCONFIDENCE = 2  # the true error of an edge, over the σ that is reported
-FIELDS = frozenset({"box_std", "pred_iou", "next_boxes", "next_std", "next_iou"})
+FIELDS = frozenset({"box_std", "pred_iou", "next_boxes", "next_std", "next_iou", "next_scores"})
 
 
 def paired_iou(a, b):
@@ -36,6 +36,7 @@ def guess(image, copies=6):
         next_boxes=next_boxes,
         next_std=0.9 * std / OVERCONFIDENCE,
         next_iou=(paired_iou(next_boxes, truth) + blur).clamp(0, 1),
+        next_scores=rng.uniform(0.1, 1, len(truth)).astype(np.float32),
     )
     return candidates
 

@@ -67,7 +67,7 @@ def test_no_candidates_need_no_detectron2_and_score_zero(scene_folder, splits, t
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--config", "a.yaml"], "Give one source"),
+        (["run", "--config", "a.yaml"], "Give one source"),
         (["--metric", "mAP"], "Choose from AP, AP50"),
         (["--budget-ms", "0"], "positive"),
         (["--pipeline", "nsm"], "no stage 'nsm'"),
@@ -78,6 +78,6 @@ def test_no_candidates_need_no_detectron2_and_score_zero(scene_folder, splits, t
 def test_mistakes_get_one_message(scene_folder, splits, tmp_path, capsys, flags, message):
     write_results(tmp_path / "boxes.json", labels_as_detections(splits[0]), splits[0])
     paths = ["--detections", tmp_path / "boxes.json", "--data", scene_folder, "--output", tmp_path / "out"]
-    assert main(["ablate", *map(str, paths), *flags]) == 2
+    assert main(["ablate", *flags, *map(str, paths)]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()

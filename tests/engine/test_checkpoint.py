@@ -77,7 +77,7 @@ def test_numpy_scalars_beside_the_weights_do_no_harm(tmp_path):
     ("change", "message"),
     [
         (lambda c: c["model"].clear(), "lacks"),
-        (lambda c: c["model"].pop("roi_heads.iou_branch.fc1.weight"), "lacks 1 tensors"),
+        (lambda c: c["model"].pop("roi_heads.iou_branch.head.fc1.weight"), "lacks 1 tensors"),
         (lambda c: c["model"].update(extra=torch.ones(1)), "no place"),
         (lambda c: c["model"].update({"roi_heads.box_head.fc1.bias": torch.ones(1)}), "another shape"),
         (lambda c: c["softer_iou"].update(version=2), "newer softer-iou"),

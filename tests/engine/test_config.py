@@ -5,7 +5,8 @@ import pytest
 from running import train
 
 from softer_iou import UserError
-from softer_iou.engine.config import load_config, raise_detection_cap
+from softer_iou.engine.config import SHIPPED, load_config, raise_detection_cap
+from softer_iou.engine.model import build
 from softer_iou.engine.solver import lr_factor
 from softer_iou.modeling.config import pipeline_spec
 
@@ -120,3 +121,14 @@ def test_the_device_that_detectron2_dumps_is_no_demand_for_a_gpu(tmp_path):
     path = written(tmp_path, "MODEL: {DEVICE: cuda, ROI_HEADS: {NAME: StandardROIHeads}}")
     assert load_config(path).MODEL.DEVICE == "auto"
     assert load_config(path, ["MODEL.DEVICE", "cuda"]).MODEL.DEVICE == "cuda"
+
+
+@pytest.mark.parametrize(
+    "path",
+    [*SHIPPED.glob("r18_*.yaml"), *(SHIPPED.parents[1] / "projects").glob("*/*.yaml")],
+    ids=lambda p: p.stem,
+)
+def test_the_compared_recipes_share_their_schedule_and_build(path):
+    ours, other = load_config("r18_cpu"), load_config(path, ["MODEL.DEVICE", "cpu"], training=True)
+    assert (other.SOLVER, other.INPUT, other.SEED) == (ours.SOLVER, ours.INPUT, ours.SEED)
+    assert (build(other).roi_heads.iou_branch is not None) == other.MODEL.SOFTER_IOU.IOU.ENABLED

@@ -10,8 +10,9 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from softer_iou.evaluation import evaluate, max_detections
+from softer_iou.evaluation.bootstrap import resample
 from softer_iou.evaluation.coco import METRICS
-from softer_iou.evaluation.matching import Matches, resample
+from softer_iou.evaluation.matching import Matches
 from softer_iou.evaluation.truth import Truth
 from softer_iou.postprocess import Detections
 

@@ -5,8 +5,9 @@ import torch
 from evaluation.cases import dataset, random_case, record
 
 from softer_iou.cli import main
+from softer_iou.data import load_dataset
 from softer_iou.errors import UserError
-from softer_iou.evaluation import read_results, write_results
+from softer_iou.evaluation import evaluate, read_results, write_results
 from softer_iou.postprocess import Detections
 
 ENTRY = {"image_id": "000007", "category_id": 1, "bbox": [1, 2, 30, 40], "score": 0.5}
@@ -125,3 +126,25 @@ def test_the_table_keeps_class_names_as_text(capsys, coco_folder):
     _, output = score(capsys, coco_folder(), perfect()[1:])
     assert output.out.splitlines()[2].split()[:2] == ["[bold]dog", "100.0"]
     assert output.out.splitlines()[3].split()[:3] == ["all", "classes", "50.0"]
+
+
+def test_a_gain_over_other_results_comes_with_its_interval(tmp_path, scenes, capsys):
+    data = load_dataset(scenes)
+    labels = Detections.cat(
+        [
+            Detections(r.boxes, [0.9] * len(r.boxes), r.classes, images=[n] * len(r.boxes))
+            for n, r in enumerate(data.images)
+        ]
+    )
+    write_results(tmp_path / "all.json", labels, data)
+    write_results(tmp_path / "half.json", labels[::2], data)
+
+    def against(name, *flags):
+        paths = [tmp_path / "all.json", "--data", scenes, "--against", tmp_path / name]
+        assert main(["evaluate", *map(str, paths), *flags]) == 0
+        return capsys.readouterr().out
+
+    gain = json.loads(against("half.json", "--json"))
+    assert gain["baseline_AP"] == pytest.approx(evaluate(labels[::2], data)["AP"])
+    assert 0 < gain["interval"][0] < gain["change"] == pytest.approx(100 - gain["baseline_AP"])
+    assert "+0.00 to +0.00" in against("all.json")

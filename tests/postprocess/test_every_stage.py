@@ -44,7 +44,7 @@ def complete(boxes, scores, classes=None, images=None):
     """Detections with every optional field; `features` numbers the rows."""
     d = Detections(boxes, scores, [0] * len(scores) if classes is None else classes, images=images)
     q, std = d.scores.nan_to_num(0.5).sqrt(), 1 + d.boxes.nan_to_num(0, 0, 0).abs() % 3
-    second = {"next_boxes": d.boxes + 1, "next_std": std / 2, "next_iou": q * 0.9}
+    second = {"next_boxes": d.boxes + 1, "next_std": std / 2, "next_iou": q * 0.9, "next_scores": q}
     return d.replace(box_std=std, pred_iou=q, features=torch.arange(len(d)), **second)
 
 

@@ -69,6 +69,14 @@ def test_regress_takes_the_second_regression_with_its_std_and_iou():
     assert torch.equal(result.box_std, PAIR.box_std / 2)
 
 
+def test_reclassify_takes_a_geometric_mean_and_keeps_the_class_score():
+    both = PAIR.replace(scores=[0.81, 0.25], class_scores=[0.81, 0.25], next_scores=[0.01, 1.0])
+    result = Pipeline("reclassify(weight=0.5)")(both)
+    assert result.scores.tolist() == pytest.approx([0.5, 0.09])
+    assert result.class_scores.tolist() == pytest.approx([0.25, 0.81])
+    assert torch.equal(Pipeline("reclassify(weight=0)")(both).scores, both.scores)
+
+
 def test_refine_moves_the_best_of_each_image_by_its_own_scale():
     context = SimpleNamespace(
         input_scale=torch.tensor([[1.0, 1], [1, 4]]),
