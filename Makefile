@@ -33,3 +33,5 @@ wheel: $(ENV)
 bench: $(ENV)
 	test -d .conda-mmcv || "$(CONDA)" env create -y -q -p "$(CURDIR)/.conda-mmcv" -f benchmarks/environment-mmcv.yml
 	"$(BIN)/python" benchmarks/run.py $(ARGS)
+
+include projects/results.mk

@@ -1,6 +1,6 @@
 # The baseline with IoU-Net's head, loss, training boxes and post-processing, as published.
 _BASE_: ../../softer_iou/configs/r18_baseline.yaml
-OUTPUT_DIR: runs/iounet
+OUTPUT_DIR: runs/iou_paper
 MODEL:
   SOFTER_IOU:
     PIPELINE: iou_guided_nms | top(100) | refine(step_size=0.5)

@@ -22,9 +22,9 @@ METHODS = {
     "Rescoring + refinement": "rescore | nms | refine(top=20)",
     "Second regression": "regress | nms",
     "Regression + rescoring": "regress | rescore | nms",
-    "Regression, all steps": "regress | rescore | soft_nms | variance_vote",
+    "Regression, all steps": "regress | rescore | soft_nms | variance_vote(sigma_t=0.005)",
     "Second class score": "reclassify | nms",
-    "All steps": "reclassify | regress | rescore | soft_nms | variance_vote",
+    "All steps": "reclassify | regress | rescore | soft_nms | variance_vote(sigma_t=0.005)",
 }
 _LACKS = {
     "box_std": "σ from the variance head",

@@ -109,9 +109,8 @@ def run_study(inputs: Inputs, options: Options) -> Study:
     logger.info("Tuning for %s on %d images", options.metric, len(tuning.dataset.images))
     tuner = Tuner(tuning, options.metric, cap, options.budget_ms)
     baseline = Choice.fit(rows[BASELINE], tuning)
-    tuned = Choice.fit(
-        tuner.search([p for p in rows.values() if not has_learned_on(p, tuning.dataset)]), tuning
-    )
+    fair = {name: p for name, p in rows.items() if not has_learned_on(p, tuning.dataset)}
+    tuned = Choice.fit(tuner.search(list(fair.values()), fair.get(CONFIGURED)), tuning)
     rows[TUNED] = tuned.pipeline
     sweeps = tuner.sweeps()
 

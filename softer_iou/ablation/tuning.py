@@ -111,8 +111,8 @@ class Tuner:
             self._scores[pipeline] = matches.ap(self._weights)
         return self._scores[pipeline]
 
-    def search(self, contenders: Collection[Pipeline] = ()) -> Pipeline:
-        """The winner of the search and of `contenders`; NMS if nothing clearly beats it."""
+    def search(self, contenders: Collection[Pipeline] = (), configured: Pipeline | None = None) -> Pipeline:
+        """The winner of the search and of `contenders`, if it clearly beats `configured` and NMS."""
         recipe = Recipe()
         baseline = self._pipeline(recipe)
         if np.isnan(self.score(baseline)[0]):
@@ -128,6 +128,8 @@ class Tuner:
                 recipes = {self._pipeline(option): option for option in options}
                 recipe = recipes[self._best(self._pipeline(recipe), recipes, _STEP_MARGIN)]
         winner = self._best(self._pipeline(recipe), contenders, _STEP_MARGIN)
+        if configured is not None and self._allowed(configured):
+            winner = self._best(configured, [winner], _STEP_MARGIN)
         if self._best(baseline, [winner], _FINAL_MARGIN) == winner:
             return winner
         return self._best(baseline, contenders, _FINAL_MARGIN)  # a smaller gain may be a surer one

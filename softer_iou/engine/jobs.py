@@ -149,7 +149,7 @@ def _starting_model(
         if fresh := load_detector(
             model, detector.model, source, training=not resumed, new_classes=new_classes
         ):
-            layers = dict.fromkeys(key.rpartition(".")[0] for key in fresh)
+            layers = dict.fromkeys(".".join(key.split(".")[:-1][:3]) for key in fresh)
             logger.info(
                 "These layers start afresh%s: %s", " (the classes differ)" * new_classes, ", ".join(layers)
             )

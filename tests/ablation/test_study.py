@@ -126,6 +126,16 @@ def test_a_gain_on_one_image_does_not_move_the_tuner(small_splits, tmp_path):
     assert tuner.score(Pipeline("soft_nms | top(100)"))[0] > tuner.score(winner)[0]
 
 
+def test_the_configured_pipeline_stays_unless_it_is_clearly_beaten(small_splits, tmp_path):
+    dataset = small_splits[0]
+    stored = collect(FakeSource(dataset.class_names), [dataset], tmp_path / "candidates.npz")
+    tuner = Tuner(Bench(stored, dataset), "AP", 100)
+    winner = tuner.search()
+    as_good, poor = Pipeline(f"threshold(0) | {winner}"), Pipeline("nms(0.9) | top(100)")
+    assert tuner.search([as_good], configured=as_good) == as_good
+    assert tuner.search([poor], configured=poor) == winner
+
+
 def test_the_budget_rules_out_the_iou_head(small_splits, tmp_path, monkeypatch):
     monkeypatch.setattr(Bench, "latency_ms", lambda bench, pipeline: 1 + bench.head_ms(pipeline))
     findings = study(small_splits, tmp_path, Options(metric="AP90", budget_ms=10, refine=False))
