@@ -20,7 +20,7 @@ from softer_iou.postprocess import Pipeline
 
 _DRAWS = 100
 _ROUNDS = 3
-# Standard errors by which one step must gain, and by which the winner, being the best of many, must beat NMS.
+# Standard errors by which one step must gain, and by which the winner must, being the best of many.
 _STEP_MARGIN, _FINAL_MARGIN = 1.0, 2.5
 
 
@@ -128,11 +128,10 @@ class Tuner:
                 recipes = {self._pipeline(option): option for option in options}
                 recipe = recipes[self._best(self._pipeline(recipe), recipes, _STEP_MARGIN)]
         winner = self._best(self._pipeline(recipe), contenders, _STEP_MARGIN)
-        if configured is not None and self._allowed(configured):
-            winner = self._best(configured, [winner], _STEP_MARGIN)
-        if self._best(baseline, [winner], _FINAL_MARGIN) == winner:
-            return winner
-        return self._best(baseline, contenders, _FINAL_MARGIN)  # a smaller gain may be a surer one
+        for holder in filter(self._allowed, [configured or baseline, baseline]):
+            if self._best(holder, [winner], _FINAL_MARGIN) != winner:
+                winner = self._best(holder, contenders, _FINAL_MARGIN)  # a smaller gain may be a surer one
+        return winner
 
     def sweeps(self) -> dict[str, list[tuple[float, float]]]:
         """The metric against each main parameter, with everything else as in plain NMS."""
