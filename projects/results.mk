@@ -1,24 +1,27 @@
 # `make result-NAME DATA=FOLDER` trains one run of docs/results.md into runs/NAME and ablates it. FOLDER holds
 # voc2007, bccd and stock_r18. A run that was stopped continues. Use -j with OMP_NUM_THREADS=1 for one a core.
 VOC = --data "$(DATA)/voc2007"
+BCCD = --data "$(DATA)/bccd"
 STOCK = --config "$(DATA)/stock_r18/config.yaml" --weights "$(DATA)/stock_r18/model_final.pth"
 
 RUN_voc = --config r18_cpu $(VOC)
-RUN_baseline = --config r18_baseline $(VOC)
-RUN_voc_seed1 = $(RUN_voc) SEED 1
-RUN_baseline_seed1 = $(RUN_baseline) SEED 1
-RUN_cascade = --config r18_cascade $(VOC)
-RUN_kl_absval = --config projects/SofterNMS/absval.yaml $(VOC)
-RUN_kl_log_var = --config projects/SofterNMS/log_var.yaml $(VOC)
-RUN_iou_paper = --config projects/IoUNet/paper.yaml $(VOC)
-RUN_iou_edges = --config projects/IoUNet/edges.yaml $(VOC)
 RUN_added = $(STOCK) --freeze-detector $(VOC)
 RUN_added_roialign = $(RUN_added) MODEL.SOFTER_IOU.IOU.POOLER_TYPE ROIAlignV2
 RUN_added_roipool = $(RUN_added) MODEL.SOFTER_IOU.IOU.POOLER_TYPE ROIPool
-RUN_bccd = --config r18_cpu --data "$(DATA)/bccd"
-RUN_bccd_baseline = --config r18_baseline --data "$(DATA)/bccd"
+RUN_bccd = --config r18_cpu $(BCCD) SOLVER.MAX_ITER 1000
+RUN_bccd_baseline = --config r18_baseline $(BCCD) SOLVER.MAX_ITER 1000
+
+# One series on a second seed, in which each run differs from `baseline` in its heads and losses alone.
+SERIES = $(VOC) SEED 1
+RUN_baseline = --config r18_baseline $(SERIES)
+RUN_both = --config r18_cpu $(SERIES)
+RUN_kl_absval = --config projects/SofterNMS/absval.yaml $(SERIES)
+RUN_kl_log_var = --config projects/SofterNMS/log_var.yaml $(SERIES)
+RUN_iou_paper = --config projects/IoUNet/paper.yaml $(SERIES)
+RUN_cascade = --config r18_cascade $(SERIES)
 
 .PRECIOUS: runs/%/model_final.pth
+.PHONY: result-stock result-standalone
 
 runs/%/model_final.pth: | $(ENV)
 	$(if $(and $(DATA),$(RUN_$*)),,$(error Give DATA=FOLDER and a name from projects/results.mk))
@@ -26,3 +29,10 @@ runs/%/model_final.pth: | $(ENV)
 
 result-%: runs/%/model_final.pth
 	"$(BIN)/softer-iou" ablate runs/$* $(ARGS)
+
+result-stock: $(ENV)
+	"$(BIN)/softer-iou" ablate $(STOCK) $(VOC) --output runs/stock/ablation
+
+result-standalone: result-stock runs/voc/model_final.pth
+	"$(BIN)/python" projects/IoUNet/final_detections.py runs/stock/ablation/candidates.npz runs/stock/final.npz
+	"$(BIN)/softer-iou" ablate runs/voc --detections runs/stock/final.npz $(ARGS)
