@@ -125,4 +125,7 @@ def freeze_detector(model: Model) -> None:
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
             module.eval()
     if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise UserError("with the detector frozen and both branches switched off, there is nothing to train")
+        raise UserError(
+            "with the detector frozen and both branches switched off, there is nothing to train: add "
+            "MODEL.SOFTER_IOU.IOU.ENABLED True MODEL.SOFTER_IOU.VARIANCE.ENABLED True"
+        )
