@@ -10,6 +10,8 @@ RUN_added_roialign = $(RUN_added) MODEL.SOFTER_IOU.IOU.POOLER_TYPE ROIAlignV2
 RUN_added_roipool = $(RUN_added) MODEL.SOFTER_IOU.IOU.POOLER_TYPE ROIPool
 RUN_bccd = --config r18_cpu $(BCCD) SOLVER.MAX_ITER 1000
 RUN_bccd_baseline = --config r18_baseline $(BCCD) SOLVER.MAX_ITER 1000
+RUN_bccd_added = --config runs/bccd_baseline --weights runs/bccd_baseline/model_final.pth --freeze-detector $(BCCD) \
+	MODEL.SOFTER_IOU.IOU.ENABLED True MODEL.SOFTER_IOU.VARIANCE.ENABLED True
 
 # One series on a second seed, in which each run differs from `baseline` in its heads and losses alone.
 SERIES = $(VOC) SEED 1
@@ -26,6 +28,8 @@ RUN_cascade = --config r18_cascade $(SERIES)
 runs/%/model_final.pth: | $(ENV)
 	$(if $(and $(DATA),$(RUN_$*)),,$(error Give DATA=FOLDER and a name from projects/results.mk))
 	"$(BIN)/softer-iou" train $(RUN_$*) --output runs/$* --resume
+
+runs/bccd_added/model_final.pth: runs/bccd_baseline/model_final.pth
 
 result-%: runs/%/model_final.pth
 	"$(BIN)/softer-iou" ablate runs/$* $(ARGS)
