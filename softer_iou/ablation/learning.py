@@ -56,7 +56,7 @@ def learning_images(datasets: list[Dataset], pool: Dataset | None, most: int) ->
 
 def remover_pipeline(path: Path, cap: int) -> Pipeline:
     """The pipeline that runs the remover in this file."""
-    return Pipeline(f"{load_remover(path).method}(weights={str(path.absolute())!r}) | top({cap})")
+    return Pipeline(f"{load_remover(path).method}(weights={str(path.resolve())!r}) | top({cap})")
 
 
 def has_learned_on(pipeline: Pipeline, dataset: Dataset) -> bool:

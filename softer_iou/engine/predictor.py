@@ -15,6 +15,8 @@ from softer_iou.engine.detector import Detector
 from softer_iou.engine.run_folder import trained_weights
 from softer_iou.errors import UserError
 from softer_iou.postprocess import Detections, Pipeline
+from softer_iou.postprocess.learned.remover import NETWORKS
+from softer_iou.postprocess.parser import Step, parse
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +40,17 @@ def as_rgb(image: object) -> np.ndarray:
             f"an image must be a path or RGB uint8 of shape (H, W, 3), not {rgb.dtype} {rgb.shape}"
         )
     return rgb
+
+
+def _with_own_removers(pipeline: str, tuned_in: Path, run: Path) -> str:
+    """`pipeline` for a run that may have been moved or copied from `tuned_in`, with its learned removers."""
+    learned, steps = tuned_in / "learned", []
+    for step in parse(pipeline):
+        if step.stage.name in NETWORKS and (file := Path(step.settings["weights"])).is_relative_to(learned):
+            own = run.resolve() / file.relative_to(tuned_in)
+            step = Step(step.stage, step.settings | {"weights": str(own)})
+        steps.append(step)
+    return " | ".join(map(str, steps))
 
 
 class Predictor:
@@ -65,9 +78,10 @@ class Predictor:
         chosen = str(self.detector.heads.pipeline)
         threshold = self.detector.cfg.MODEL.SOFTER_IOU.SCORE_THRESHOLD
         if pipeline is None and (best := Path(run, "ablation", "best.yaml")).is_file():
-            tuned = load_config(best).MODEL.SOFTER_IOU
-            if self.detector.weights_digest() == tuned.TUNED_ON:
-                chosen, threshold = tuned.PIPELINE, tuned.SCORE_THRESHOLD
+            tuned = load_config(best).MODEL
+            if self.detector.weights_digest() == tuned.SOFTER_IOU.TUNED_ON:
+                chosen = _with_own_removers(tuned.SOFTER_IOU.PIPELINE, Path(tuned.WEIGHTS).parent, Path(run))
+                threshold = tuned.SOFTER_IOU.SCORE_THRESHOLD
             else:
                 logger.warning("%s was tuned on other weights and is not used: run `ablate` again.", best)
         self.pipeline = Pipeline(pipeline or chosen)

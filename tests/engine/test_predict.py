@@ -9,10 +9,12 @@ from PIL import Image
 from running import results
 
 from softer_iou import Detections, Predictor, UserError
+from softer_iou.ablation.learning import remover_pipeline
 from softer_iou.cli import main
 from softer_iou.data import load_dataset, read_image
 from softer_iou.drawing import draw_detections
 from softer_iou.engine.source import DetectorSource
+from softer_iou.postprocess.learned.remover import Remover
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +71,20 @@ def test_the_tuned_pipeline_is_used_only_with_its_own_weights(trained_run, tmp_p
     content["model"]["roi_heads.box_head.fc1.bias"] += 1
     torch.save(content, run / "model_final.pth")
     assert Predictor(run).score_threshold != 0.125 and "other weights" in caplog.text
+
+
+@pytest.mark.parametrize("remover", ["run/learned/yesnet/remover.pth", "elsewhere/remover.pth"])
+def test_a_moved_run_keeps_its_tuned_remover(remover, trained_run, photos, tmp_path):
+    run = shutil.copytree(trained_run, tmp_path / "run")
+    Remover("yesnet").save(tmp_path / remover)
+    (run / "ablation").mkdir()
+    (run / "ablation" / "best.yaml").write_text(
+        DetectorSource(run, None, None).config_yaml(str(remover_pipeline(tmp_path / remover, 100)), 0)
+    )
+    before = Predictor(run)(photos[0])
+    moved = Predictor(run.rename(tmp_path / "the lab's run"))
+    assert str(moved.pipeline).startswith("yesnet")
+    assert moved(photos[0]).scores.tolist() == before.scores.tolist() != []
 
 
 def test_one_bad_file_loses_nothing_else(trained_run, photos, tmp_path, capsys):
