@@ -63,7 +63,7 @@ class Candidates:
                 return cls._from_arrays(arrays)
         except (zipfile.BadZipFile, EOFError, ValueError, TypeError) as error:
             raise UserError(
-                f"{path} is not a usable candidates file: {error}. docs/ablation.md gives the format."
+                f"{path} is not a usable candidates file: {error}. docs/formats.md gives the format."
             ) from error
 
     @classmethod
