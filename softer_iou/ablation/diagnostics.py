@@ -11,7 +11,7 @@ from softer_iou.ablation.study import Choice, Study
 from softer_iou.evaluation.coco import CocoEvaluator, summarize
 from softer_iou.evaluation.matching import Matches
 from softer_iou.evaluation.uncertainty import LEVEL, EdgeErrors
-from softer_iou.postprocess import Detections
+from softer_iou.postprocess import Detections, Pipeline
 
 _LEVELS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 
@@ -57,7 +57,7 @@ def diagnose(study: Study, bench: Bench, before: Side, after: Side) -> Findings:
     return replace(
         study.findings,
         coverage=_coverage(bench.run(study.tuned.uncalibrated), after),
-        correlations={name: _pearson(pairs) for name, pairs in before.against_true_iou().items()},
+        correlations=_correlations(study.baseline, bench, before),
         error_types={name: evaluator.error_types(side.final) for name, side in sides.items()},
         classes=classes,
     )
@@ -66,6 +66,14 @@ def diagnose(study: Study, bench: Bench, before: Side, after: Side) -> Findings:
 def _class_summary(precision: np.ndarray) -> dict[str, Any]:
     curves = {"precision_at_50": precision[0, :, 0], "precision_at_75": precision[5, :, 0]}
     return summarize(precision) | {name: curve.round(3).tolist() for name, curve in curves.items()}
+
+
+def _correlations(baseline: Choice, bench: Bench, side: Side) -> dict[str, float | None]:
+    pairs = side.against_true_iou()
+    if bench.supports(pipeline := Pipeline(f"consensus | {baseline.pipeline}")):
+        blended = Side.of(replace(baseline, pipeline=pipeline), bench)
+        pairs["predicted IoU after consensus"] = blended.against_true_iou()["predicted IoU"]
+    return {name: _pearson(pair) for name, pair in pairs.items()}
 
 
 def _pearson(pairs: np.ndarray) -> float | None:

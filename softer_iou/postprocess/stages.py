@@ -9,6 +9,7 @@ from torch import Tensor
 
 from softer_iou import ops
 from softer_iou.errors import UserError
+from softer_iou.ops.geometry import paired_iou
 from softer_iou.ops.host import move
 from softer_iou.ops.settings import check_settings
 from softer_iou.postprocess.context import Context
@@ -54,6 +55,18 @@ def reclassify(d: Detections, weight: float = 0.3) -> Detections:
 def regress(d: Detections) -> Detections:
     """Take the second regression of each box, with its σ and predicted IoU."""
     return d.replace(boxes=d.next_boxes, box_std=d.next_std, pred_iou=d.next_iou)
+
+
+@built_in(needs=["pred_iou", "next_boxes", "next_iou"])
+def consensus(d: Detections, weight: float = 0.5, vote_threshold: float = 0.5) -> Detections:
+    """Blend the predicted IoU with the box's overlap with where the second regressions put its object."""
+    second = d.replace(boxes=d.next_boxes).with_voters(agnostic=False)
+    weighting = {"sigma_t": None, "score_power": 1, "vote_threshold": vote_threshold}
+    agreed = _vote(d.replace(voters=second.voters), use_std=False, **weighting).boxes
+    # A box without voters stays put, which must not count as perfect agreement.
+    agreed = torch.where((agreed == d.boxes).all(1, keepdim=True), second.boxes, agreed)
+    estimate = paired_iou(d.boxes, agreed) * cast(Tensor, d.next_iou)
+    return d.replace(pred_iou=(1 - weight) * cast(Tensor, d.pred_iou) + weight * estimate)
 
 
 @built_in(needs=["box_std"], per_row=True)

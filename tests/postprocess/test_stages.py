@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from ops.oracles import scene
+from torchvision.ops import box_iou
 
 from softer_iou import Detections, Pipeline
 
@@ -43,6 +44,21 @@ def test_a_pair_of_boxes(spec, scores, y2):
 @pytest.mark.parametrize("name", ["threshold", "soft_nms", "softer_nms", "matrix_nms"])
 def test_a_lone_box_under_the_floor_is_dropped(name):
     assert len(Pipeline(f"{name}(min_score=0.3)")(PAIR[0].replace(scores=[0.2988]))) == 0
+
+
+@pytest.mark.parametrize(("weight", "threshold"), [(0.5, 0.5), (1, 0.7), (0, 0.5)])
+def test_consensus_is_its_formula_and_changes_only_the_predicted_iou(weight, threshold):
+    torch.manual_seed(0)
+    d = Pipeline("top(200)")(Detections(*scene(200, num_classes=3)))
+    moved = d.boxes + 30 * torch.rand(200, 1)
+    d = d.replace(pred_iou=torch.rand(200), next_iou=torch.rand(200), next_boxes=moved)
+    votes = (box_iou(d.boxes, moved) > threshold) * (d.classes[:, None] == d.classes) * d.scores
+    total = votes.sum(1, keepdim=True)
+    assert total.any() and not total.all()
+    means = torch.where(total > 0, votes @ moved / total, moved)
+    q = (1 - weight) * d.pred_iou + weight * d.next_iou * box_iou(d.boxes, means).diagonal()
+    result = Pipeline(f"consensus({weight}, {threshold})")(d)
+    torch.testing.assert_close(result.columns(), d.replace(pred_iou=q).columns(), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("agnostic", "y2"), [(False, 100), (True, 92.98)])
