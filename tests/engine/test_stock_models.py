@@ -169,3 +169,17 @@ def test_the_heads_build_from_a_lazy_config():
     with torch.no_grad():
         (found,), _ = instantiate(lazy).eval()(None, {"p2": torch.randn(1, 4, 8, 8)}, [proposals])
     assert found.box_std.shape == (2, 4) and found.pred_iou.shape == (2,)
+
+
+@pytest.mark.parametrize("kind", ["faster", "cascade", "retinanet"])
+def test_every_family_trains_and_refines_in_bfloat16(kind, scenes, photo, tmp_path):
+    stock, run = tmp_path / "stock", tmp_path / "run"
+    save_stock_run(kind, stock)
+    half = ["MODEL.SOFTER_IOU.PRECISION", "bfloat16", "MODEL.SOFTER_IOU.FAST_CONV", True, *SMALL_HEAD]
+    start = ["--weights", stock / "model_final.pth"]
+    assert train(scenes, run, *start, *half, config=stock / "config.yaml", steps=3) == 0
+    assert "in bfloat16" in (run / "log.txt").read_text()
+    assert {value.dtype for value in weights(run).values() if value.is_floating_point()} == {torch.float32}
+    found = Predictor(run, "regress | rescore(iou_power=0) | nms | top(5) | refine", 0)(photo)
+    assert len(found) == 5 and found.boxes.dtype == found.scores.dtype == torch.float32
+    assert found.boxes.isfinite().all() and not torch.equal(found.boxes, found.boxes.bfloat16().float())
