@@ -1,11 +1,19 @@
 """Holding labels against their images, which turns them into records."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from softer_iou.data.images import ImageError, ImageHeader, inspect_image
+from softer_iou.data.images import (
+    FULL_RANGE,
+    ImageError,
+    ImageHeader,
+    find_white_level,
+    inspect_image,
+    may_be_deep,
+)
 from softer_iou.data.labels import Label, LabelledImage, Reader
 from softer_iou.data.problems import Problems
 from softer_iou.data.records import Dataset, ImageRecord
@@ -26,7 +34,15 @@ class Checker:
         reader = self._reader
         records = [self._record(entry) for entry in self._distinct(reader.read(split, self._problems))]
         images = [record for record in records if record is not None]
-        return Dataset(images, reader.class_names, reader.category_ids(split), reader.format, split)
+        white = self._white_level if any(may_be_deep(image.path) for image in images) else FULL_RANGE
+        return Dataset(images, reader.class_names, reader.category_ids(split), reader.format, split, white)
+
+    @cached_property
+    def _white_level(self) -> int:
+        reader = self._reader
+        return find_white_level(
+            {each.path for name in reader.splits for each in reader.read(name, Problems())}
+        )
 
     def _distinct(self, entries: Sequence[LabelledImage]) -> list[LabelledImage]:
         """Results name an image by its id, so within a split each id and each file must occur once."""

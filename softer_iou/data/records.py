@@ -44,6 +44,7 @@ class Dataset:
     category_ids: tuple[int | str, ...]  # the dataset's own id per class; in VOC and YOLO its own index
     format: Format
     split: str
+    white_level: int = 65535  # for `read_image`: the 16-bit value that is white, the same in all splits
 
     def subset(self, indices: Iterable[int]) -> "Dataset":
         """The images at `indices`, in that order."""
