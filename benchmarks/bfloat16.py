@@ -10,12 +10,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from softer_iou.data import Dataset, load_dataset
-from softer_iou.engine import jobs
-from softer_iou.engine.config import load_config
-from softer_iou.engine.detector import Detector
-from softer_iou.engine.hardware import choose_device, choose_dtype, prepare_process
-from softer_iou.engine.run_folder import FINAL
-from softer_iou.engine.scoring import join_images, map_images
+from softer_iou.detectors.detectron2 import jobs
+from softer_iou.detectors.detectron2.config import load_config
+from softer_iou.detectors.detectron2.detector import Detectron2Detector
+from softer_iou.detectors.detectron2.hardware import choose_device, choose_dtype, prepare_process
+from softer_iou.detectors.detectron2.run_folder import FINAL
+from softer_iou.detectors.detectron2.scoring import join_images, map_images
 from softer_iou.evaluation import compare, evaluate
 from softer_iou.postprocess import Detections
 
@@ -35,7 +35,7 @@ class Emulation(TorchDispatchMode):
 
 
 def detect(run: Path, precision: str, dataset: Dataset) -> Detections:
-    detector = Detector.load(load_config(run, [PRECISION, precision]), str(run / FINAL))
+    detector = Detectron2Detector.load(load_config(run, [PRECISION, precision]), str(run / FINAL))
     pipeline = detector.heads.pipeline
     parts = map_images(detector, dataset, lambda seen: pipeline(seen.candidates, seen.context))
     return join_images(parts).to("cpu")
@@ -51,7 +51,7 @@ def main() -> None:
     prepare_process()
     cfg = load_config(args.run, [PRECISION, "auto"])
     emulated = choose_dtype(cfg, choose_device(cfg)) != torch.bfloat16
-    names = Detector.load(cfg, str(args.run / FINAL)).class_names
+    names = Detectron2Detector.load(cfg, str(args.run / FINAL)).class_names
     dataset = load_dataset(args.data, args.split).with_classes(names)
 
     exact, run = detect(args.run, "float32", dataset), args.run

@@ -18,12 +18,13 @@ from timing import best_time, markdown_table, milliseconds
 
 from softer_iou import Pipeline
 from softer_iou.data import generate_scenes, load_dataset, read_image
-from softer_iou.engine.config import load_config
-from softer_iou.engine.detector import Detector
-from softer_iou.engine.hardware import autocast, choose_dtype, prepare_process
-from softer_iou.engine.inputs import inference_input, training_input
-from softer_iou.engine.model import build, load_backbone, load_detector, read_weights
-from softer_iou.engine.trainer import Trainer
+from softer_iou.detectors.detectron2.config import load_config
+from softer_iou.detectors.detectron2.detector import Detectron2Detector
+from softer_iou.detectors.detectron2.hardware import autocast, choose_dtype, prepare_process
+from softer_iou.detectors.detectron2.model import build, load_backbone, load_detector, read_weights
+from softer_iou.detectors.detectron2.trainer import Trainer
+from softer_iou.detectors.detectron2.transforms import inference_input, training_input
+from softer_iou.detectors.with_branch import judge
 
 # The config, the image's short edge, images per step, and candidates per image.
 MODELS = {"R18 recipe": ("r18_cpu", 320, 4, 250), "R50-FPN, 800 px": ("coco_r50_fpn_1x", 800, 1, 600)}
@@ -42,7 +43,7 @@ def _inputs(cfg: CfgNode, edge: int, images: int) -> tuple[list[dict], dict]:
     return batch, image | {"width": edge + edge // 3}
 
 
-def _spread_scores(detector: Detector, image: dict, candidates: int) -> None:
+def _spread_scores(detector: Detectron2Detector, image: dict, candidates: int) -> None:
     layer, logits = detector.heads.box_predictor.cls_score, []
     with layer.register_forward_hook(lambda _layer, _inputs, output: logits.append(output)):
         detector.forward(image)
@@ -75,7 +76,7 @@ def _measure(name: str, device: torch.device, precision: str) -> dict[str, tuple
     stock, ours = build_model(stock_cfg), build(cfg)
     load_backbone(stock, read_weights(cfg.MODEL.WEIGHTS), name)
     load_detector(ours, stock.state_dict(), name, training=True)
-    (batch, image), detector = _inputs(cfg, edge, images), Detector(cfg, ours, ())
+    (batch, image), detector = _inputs(cfg, edge, images), Detectron2Detector(cfg, ours, ())
     _spread_scores(detector, image, candidates)
     stock.load_state_dict(ours.state_dict(), strict=False)
     cast = autocast(device, detector.dtype)
@@ -86,13 +87,13 @@ def _measure(name: str, device: torch.device, precision: str) -> dict[str, tuple
             stock([image])
 
     def inference(pipeline: Pipeline) -> None:
-        seen = detector.forward(image)
+        seen = judge(detector.heads.iou_branch, detector.forward(image), detector.dtype)
         pipeline(seen.candidates, seen.context)
 
     with torch.no_grad(), cast:
         theirs, mine = (
             stock.eval().backbone(stock.preprocess_image([image]).tensor),
-            detector.forward(image).features,
+            detector.forward(image).maps.by_name,
         )
     if any(
         (mine[k] - theirs[k]).norm() > (1e-3 if precision == "float32" else 0.1) * theirs[k].norm()

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from softer_iou import ops
-    from softer_iou.engine.predictor import Predictor
-    from softer_iou.engine.standalone import IoUNet
     from softer_iou.errors import UserError
+    from softer_iou.inference.iou_net import IoUNet
+    from softer_iou.inference.predictor import Predictor
     from softer_iou.modeling.config import add_softer_iou_config
     from softer_iou.postprocess import Detections, Pipeline, register_stage
 
@@ -24,9 +24,9 @@ __all__ = [
 
 _HOMES = {
     "Detections": "postprocess",
-    "IoUNet": "engine.standalone",
+    "IoUNet": "inference.iou_net",
     "Pipeline": "postprocess",
-    "Predictor": "engine.predictor",
+    "Predictor": "inference.predictor",
     "UserError": "errors",
     "add_softer_iou_config": "modeling.config",
     "register_stage": "postprocess",

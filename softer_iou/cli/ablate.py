@@ -38,8 +38,8 @@ def run(args: argparse.Namespace) -> int:
     if not has_model(args):
         inputs = Inputs.from_file(args.detections, args.data, args.tune_split, args.split)
     else:
-        from softer_iou.engine import launch
-        from softer_iou.engine.config import load_config
+        from softer_iou.detectors.detectron2 import launch
+        from softer_iou.detectors.detectron2.config import load_config
 
         def collect() -> Inputs:
             source, datasets = open_detector(args)

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from softer_iou.data import generate_scenes
-    from softer_iou.engine.config import SHIPPED
+    from softer_iou.detectors.detectron2.config import SHIPPED
 
     scenes = args.output / "scenes"
     if (args.output / "config.yaml").exists() and not scenes.is_dir():

@@ -8,7 +8,7 @@ from softer_iou.errors import UserError
 
 if TYPE_CHECKING:
     from softer_iou.data import Dataset
-    from softer_iou.engine.source import DetectorSource
+    from softer_iou.detectors.detectron2.source import DetectorSource
 
 
 def add_source_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,12 +51,12 @@ def home(args: argparse.Namespace) -> Path:
 def open_detector(args: argparse.Namespace) -> tuple["DetectorSource", list["Dataset"]]:
     """The detector, and the one or two splits to run it on. Sets `args.data` if the run supplies it."""
     from softer_iou.ablation.splits import splits_for_detector, splits_for_file
-    from softer_iou.engine.config import find_config, load_config
-    from softer_iou.engine.hardware import prepare_process
-    from softer_iou.engine.source import DetectorSource
-    from softer_iou.engine.standalone import StandaloneSource
+    from softer_iou.detectors.detectron2.config import find_config, load_config
+    from softer_iou.detectors.detectron2.hardware import prepare_process
+    from softer_iou.detectors.detectron2.source import DetectorSource
     from softer_iou.evaluation import max_detections
     from softer_iou.evaluation.results import read_candidates
+    from softer_iou.inference.iou_net import StandaloneSource
 
     prepare_process()
     config = find_config(args.config or args.run)

@@ -31,9 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from softer_iou.engine import jobs, launch, run_folder
-    from softer_iou.engine.config import find_config, load_config
-    from softer_iou.engine.hardware import prepare_process
+    from softer_iou.detectors.detectron2 import jobs, launch, run_folder
+    from softer_iou.detectors.detectron2.config import find_config, load_config
+    from softer_iou.detectors.detectron2.hardware import prepare_process
     from softer_iou.postprocess import load_plugin
 
     if args.eval_only and args.freeze_detector:

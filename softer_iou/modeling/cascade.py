@@ -12,9 +12,9 @@ from detectron2.structures import Instances
 from torch import Tensor
 
 from softer_iou.modeling.candidates import available_fields, finish, select
-from softer_iou.modeling.iou_branch import Features, IoUBranch
-from softer_iou.modeling.pooler import PyramidPooler, image_indices
-from softer_iou.modeling.roi_heads import branch_arguments
+from softer_iou.modeling.iou_branch import branch_arguments, branch_losses
+from softer_iou.nn.iou_branch import Features, IoUBranch
+from softer_iou.nn.pooler import PyramidPooler, image_indices
 from softer_iou.postprocess import Detections, Pipeline
 
 
@@ -57,7 +57,7 @@ class SofterCascadeROIHeads(CascadeROIHeads):
             return losses
         with torch.no_grad():
             found = self.candidates(features, proposals)
-        return losses | self.iou_branch.losses(features, targets, found)
+        return losses | branch_losses(self.iou_branch, features, targets, found)
 
     def _run_stage(
         self, features: list[Tensor], proposals: list[Instances], stage: int

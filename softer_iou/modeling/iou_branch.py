@@ -1,165 +1,56 @@
-"""The IoU branch: how well does this box fit an object of this class, and how should it move?"""
+"""The IoU branch inside a Detectron2 model: built from a config, and trained on `Instances`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from detectron2.config import CfgNode, configurable
+from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.structures import Instances
-from torch import Tensor, nn
+from torch import Tensor
 
-from softer_iou.errors import UserError
-from softer_iou.modeling.iou_heads import Classifier, EdgeHead, FcHead, IoUOutput
-from softer_iou.modeling.iou_samples import boxes_to_classify, boxes_to_judge
-from softer_iou.modeling.pooler import PyramidPooler, image_indices, size_tensor
-from softer_iou.ops.geometry import clip, paired_iou, pixels_per_delta, sides
-from softer_iou.ops.kl_loss import kl_loss, precision
+from softer_iou.modeling.candidates import wh_tensor
+from softer_iou.modeling.config import pipeline_spec
+from softer_iou.nn.iou_branch import Features, IoUBranch
+from softer_iou.nn.iou_samples import TrainingImage
+from softer_iou.nn.pooler import PyramidPooler
 from softer_iou.postprocess import Detections
 
-Features = Mapping[str, Tensor]
 
-
-class IoUBranch(nn.Module):
-    """It needs only feature maps, so it fits any detector. Boxes and image sizes are in input pixels.
-
-    Args:
-        in_features: names of the pyramid's maps, finest first.
-        head: "edges", which also regresses the box and its σ, or "fc", which is IoU-Net's.
-        margin: the pooled region reaches this share of the box's side past each edge.
-        reclassify: also give a second class score.
-        boxes_per_image, pred_boxes_per_image, min_iou: how many jittered boxes it trains on, how many of
-            the detector's own at most, and the lowest IoU of either.
-    """
-
-    @configurable
-    def __init__(
-        self,
-        *,
-        in_features: Sequence[str],
-        in_channels: int,
-        pooler: PyramidPooler,
-        num_classes: int,
-        head: str = "edges",
-        fc_dim: int = 256,
-        margin: float = 0.2,
-        reclassify: bool = True,
-        boxes_per_image: int = 32,
-        pred_boxes_per_image: int = 48,
-        min_iou: float = 0.4,
-        loss_weight: float = 5.0,
-        regress_loss_weight: float = 0.25,
-    ) -> None:
-        super().__init__()
-        if head not in ("edges", "fc"):
-            raise UserError(f"IOU.HEAD is {head!r}; choose from edges, fc")
-        self.in_features, self.pooler, self.margin = list(in_features), pooler, margin
-        self.num_classes, self.sampling = num_classes, (boxes_per_image, pred_boxes_per_image, min_iou)
-        self.loss_weight, self.regress_loss_weight = loss_weight, regress_loss_weight
-        shape = in_channels, pooler.output_size, num_classes, fc_dim
-        self.head = EdgeHead(*shape, margin) if head == "edges" else FcHead(*shape)
-        self.classifier = Classifier(in_channels, num_classes, fc_dim) if reclassify else None
-        self.class_pooler = PyramidPooler(Classifier.SIZE, pooler.scales, pooler.pooler_type)
-
-    @classmethod
-    def from_config(
-        cls, cfg: CfgNode, input_shape: Mapping[str, ShapeSpec], in_features: Sequence[str], num_classes: int
-    ) -> dict[str, Any]:
-        ours = cfg.MODEL.SOFTER_IOU.IOU
+def branch_arguments(
+    cfg: CfgNode, input_shape: Mapping[str, ShapeSpec], in_features: list[str], num_classes: int
+) -> dict[str, Any]:
+    """The `iou_branch` and `pipeline` arguments that all our detectors take."""
+    settings, branch = cfg.MODEL.SOFTER_IOU.IOU, None
+    if settings.ENABLED:
         scales = [1 / input_shape[name].stride for name in in_features]
-        return {
-            "in_features": in_features,
-            "in_channels": input_shape[in_features[0]].channels,
-            "pooler": PyramidPooler(ours.POOLER_RESOLUTION, scales, ours.POOLER_TYPE),
-            "num_classes": num_classes,
-            "head": ours.HEAD,
-            "fc_dim": ours.FC_DIM,
-            "margin": ours.MARGIN,
-            "reclassify": ours.RECLASSIFY,
-            "boxes_per_image": ours.BOXES_PER_IMAGE,
-            "pred_boxes_per_image": ours.PRED_BOXES_PER_IMAGE,
-            "min_iou": ours.MIN_IOU,
-            "loss_weight": ours.LOSS_WEIGHT,
-            "regress_loss_weight": ours.REGRESS_LOSS_WEIGHT,
-        }
-
-    def forward(
-        self,
-        features: Features,
-        boxes: Tensor,
-        classes: Tensor,
-        images: Tensor,
-        image_sizes: Tensor,
-        start_boxes: Tensor | None = None,
-    ) -> IoUOutput:
-        """`start_boxes` choose the pyramid level, so that a moving box keeps its own."""
-        levels = self.pooler.levels(boxes if start_boxes is None else start_boxes) - self.head.levels_finer
-        size = sides(boxes).clamp(min=1)
-        regions = boxes + size * boxes.new_tensor([-1, -1, 1, 1]) * self.margin
-        pooled = self.pooler.pool(self._maps(features), regions, images, levels.clamp(min=0))
-        # An object that the image's border cuts off ends there, which the features cannot show.
-        to_border = torch.cat([boxes[:, :2], image_sizes[images] - boxes[:, 2:]], 1).clamp(min=0) / size
-        return self.head(
-            pooled, classes, torch.cat([(size[:, :2] / 100).log(), 2 * (-8 * to_border).exp()], 1)
+        branch = IoUBranch(
+            in_features=in_features,
+            in_channels=input_shape[in_features[0]].channels,
+            pooler=PyramidPooler(settings.POOLER_RESOLUTION, scales, settings.POOLER_TYPE),
+            num_classes=num_classes,
+            head=settings.HEAD,
+            fc_dim=settings.FC_DIM,
+            margin=settings.MARGIN,
+            reclassify=settings.RECLASSIFY,
+            boxes_per_image=settings.BOXES_PER_IMAGE,
+            pred_boxes_per_image=settings.PRED_BOXES_PER_IMAGE,
+            min_iou=settings.MIN_IOU,
+            loss_weight=settings.LOSS_WEIGHT,
+            regress_loss_weight=settings.REGRESS_LOSS_WEIGHT,
         )
+    return {"iou_branch": branch, "pipeline": pipeline_spec(cfg)}
 
-    def describe(
-        self, features: Features, boxes: Tensor, classes: Tensor, images: Tensor, image_sizes: Tensor
-    ) -> dict[str, Tensor]:
-        """The fields that this branch adds to `Detections`."""
-        raw_iou, deltas, log_var, next_raw_iou = self(features, boxes, classes, images, image_sizes)
-        fields = {"pred_iou": self.head.iou(raw_iou)}
-        if self.head.regresses:
-            unit = pixels_per_delta(boxes)
-            fields["next_boxes"] = boxes + deltas * unit
-            fields["next_std"] = precision(log_var, "log_var").rsqrt() * unit
-            fields["next_iou"] = self.head.iou(next_raw_iou)
-        if self.classifier is not None:
-            scores = self.classifier(self._pool_classes(features, boxes, images)).softmax(1)
-            fields["next_scores"] = scores.gather(1, classes[:, None])[:, 0]
-        return fields
 
-    def losses(
-        self, features: Features, targets: Sequence[Instances], found: Detections
-    ) -> dict[str, Tensor]:
-        """`found` are the detector's own candidates in these images."""
-        own = [found[found.images == index] for index in range(len(targets))]
-        boxes, classes, gt_boxes, images = _join(
-            [boxes_to_judge(t, d, *self.sampling) for t, d in zip(targets, own, strict=True)]
+def branch_losses(
+    branch: IoUBranch, features: Features, targets: Sequence[Instances], candidates: Detections
+) -> dict[str, Tensor]:
+    """The branch's losses on a batch. `candidates` are the detector's own, in input pixels."""
+    sizes, images = wh_tensor([target.image_size for target in targets], candidates.boxes.device), []
+    for index, target in enumerate(targets):
+        own = candidates[candidates.images == index]
+        images.append(
+            TrainingImage(
+                sizes[index], target.gt_boxes.tensor, target.gt_classes, own.boxes, own.scores, own.classes
+            )
         )
-        image_sizes = size_tensor([target.image_size for target in targets], boxes.device)
-        raw_iou, deltas, log_var, next_raw_iou = self(features, boxes, classes, images, image_sizes)
-        sums = {"loss_iou": self.loss_weight * self.head.iou_loss(raw_iou, paired_iou(boxes, gt_boxes))}
-        if self.head.regresses:
-            unit = pixels_per_delta(boxes)
-            moved = boxes + deltas * unit
-            error = (moved - gt_boxes) / unit
-            # L1 and 1 - IoU fit the deltas; the KL loss only fits their variance.
-            fit = error.abs().sum() + 12 * (1 - paired_iou(moved, gt_boxes)).sum()
-            spread = 0.5 * kl_loss(error.detach(), log_var, "log_var").sum()
-            sums["loss_next_box"] = self.regress_loss_weight * (fit + spread)
-            next_iou = paired_iou(clip(moved.detach(), image_sizes[images]), gt_boxes)
-            sums["loss_next_iou"] = 0.5 * self.loss_weight * self.head.iou_loss(next_raw_iou, next_iou)
-        losses = {name: total / max(len(boxes), 1) for name, total in sums.items()}
-        if self.classifier is not None:
-            boxes, classes, images = _join(
-                [boxes_to_classify(*pair, self.num_classes) for pair in zip(targets, own, strict=True)]
-            )
-            logits = self.classifier(self._pool_classes(features, boxes, images))
-            losses["loss_next_cls"] = (
-                0.5 * F.cross_entropy(logits, classes, reduction="sum") / max(len(boxes), 1)
-            )
-        return losses
-
-    def _maps(self, features: Features) -> list[Tensor]:
-        return [features[name] for name in self.in_features]
-
-    def _pool_classes(self, features: Features, boxes: Tensor, images: Tensor) -> Tensor:
-        return self.class_pooler.pool(self._maps(features), boxes, images, self.class_pooler.levels(boxes))
-
-
-def _join(per_image: Sequence[tuple[Tensor, ...]]) -> list[Tensor]:
-    """Each column over all images, and then each row's image."""
-    columns = list(zip(*per_image, strict=True))
-    return [*map(torch.cat, columns), image_indices(columns[0])]
+    return branch.losses(features, images)

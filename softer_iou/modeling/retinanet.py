@@ -8,10 +8,9 @@ from detectron2.modeling import META_ARCH_REGISTRY, RetinaNet
 from detectron2.structures import ImageList, Instances
 from torch import Tensor
 
-from softer_iou.modeling.candidates import available_fields, finish
-from softer_iou.modeling.iou_branch import IoUBranch
-from softer_iou.modeling.pooler import ImageSizes, size_tensor
-from softer_iou.modeling.roi_heads import branch_arguments
+from softer_iou.modeling.candidates import ImageSizes, available_fields, finish, wh_tensor
+from softer_iou.modeling.iou_branch import branch_arguments, branch_losses
+from softer_iou.nn.iou_branch import IoUBranch
 from softer_iou.ops.geometry import clip, is_proper
 from softer_iou.postprocess import Detections, Pipeline
 
@@ -50,7 +49,7 @@ class SofterRetinaNet(RetinaNet):
             return losses
         with torch.no_grad():
             found = self.candidates(features, predictions, images.image_sizes)
-        return losses | self.iou_branch.losses(self._named(features), gt_instances, found)
+        return losses | branch_losses(self.iou_branch, self._named(features), gt_instances, found)
 
     def forward_inference(
         self, images: ImageList, features: list[Tensor], predictions: Predictions
@@ -69,7 +68,7 @@ class SofterRetinaNet(RetinaNet):
             found = self._decode_multi_level_predictions(
                 anchors, scores, moves, self.test_score_thresh, self.test_topk_candidates, size
             )
-            boxes = clip(found.pred_boxes.tensor, size_tensor([size], self.device))
+            boxes = clip(found.pred_boxes.tensor, wh_tensor([size], self.device))
             images = torch.full_like(found.pred_classes, image)
             parts.append(Detections(boxes, found.scores, found.pred_classes, images=images)[is_proper(boxes)])
         return Detections.cat(parts)

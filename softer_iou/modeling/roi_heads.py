@@ -11,21 +11,12 @@ from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor
 
 from softer_iou.modeling.candidates import available_fields, finish, select
-from softer_iou.modeling.config import pipeline_spec
-from softer_iou.modeling.iou_branch import Features, IoUBranch
-from softer_iou.modeling.pooler import PyramidPooler, image_indices
-from softer_iou.modeling.predictor import SofterOutputLayers, of_class
+from softer_iou.modeling.iou_branch import branch_arguments, branch_losses
+from softer_iou.modeling.output_layers import SofterOutputLayers, of_class
+from softer_iou.nn.iou_branch import Features, IoUBranch
+from softer_iou.nn.pooler import PyramidPooler, image_indices
 from softer_iou.ops.geometry import clip
 from softer_iou.postprocess import Detections, Pipeline
-
-
-def branch_arguments(
-    cfg: CfgNode, input_shape: Mapping[str, ShapeSpec], in_features: list[str], num_classes: int
-) -> dict[str, Any]:
-    """The `iou_branch` and `pipeline` arguments that all our detectors take."""
-    enabled = cfg.MODEL.SOFTER_IOU.IOU.ENABLED
-    branch = IoUBranch(cfg, input_shape, in_features, num_classes) if enabled else None
-    return {"iou_branch": branch, "pipeline": pipeline_spec(cfg)}
 
 
 @ROI_HEADS_REGISTRY.register()
@@ -74,7 +65,9 @@ class SofterROIHeads(StandardROIHeads):
         losses = self.box_predictor.losses(predictions, proposals)
         logits, deltas = predictions[0].detach(), predictions[1].detach()
         if self.iou_branch is not None:
-            losses |= self.iou_branch.losses(features, targets, self._select(logits, deltas, proposals)[0])
+            losses |= branch_losses(
+                self.iou_branch, features, targets, self._select(logits, deltas, proposals)[0]
+            )
         if self.train_on_pred_boxes:
             for proposal, own in zip(proposals, deltas.split([len(p) for p in proposals]), strict=True):
                 proposal.proposal_boxes = Boxes(self._regress(proposal, own))

@@ -7,7 +7,8 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
 from softer_iou import ops
-from softer_iou.modeling.pooler import ImageSizes, image_indices
+from softer_iou.modeling.candidates import ImageSizes
+from softer_iou.nn.pooler import image_indices
 from softer_iou.ops.geometry import clip, sides
 
 

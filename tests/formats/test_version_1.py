@@ -9,7 +9,7 @@ import torch
 import yaml
 
 from softer_iou import Predictor
-from softer_iou.engine.config import flatten, load_config
+from softer_iou.detectors.detectron2.config import flatten, load_config
 from softer_iou.postprocess.candidates_file import Candidates
 from softer_iou.postprocess.learned.remover import load_remover
 

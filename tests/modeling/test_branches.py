@@ -7,12 +7,13 @@ from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import EventStorage
 
 from softer_iou import Detections, UserError
-from softer_iou.engine.config import load_config
-from softer_iou.engine.model import build
+from softer_iou.detectors.detectron2.config import load_config
+from softer_iou.detectors.detectron2.model import build
 from softer_iou.modeling import IoUBranch, PyramidPooler, SofterOutputLayers
 from softer_iou.modeling.candidates import select
-from softer_iou.modeling.iou_heads import EdgeHead, FcHead
-from softer_iou.modeling.iou_samples import boxes_to_classify, boxes_to_judge, jitter_boxes
+from softer_iou.modeling.iou_branch import branch_losses
+from softer_iou.nn.iou_heads import EdgeHead, FcHead
+from softer_iou.nn.iou_samples import TrainingImage, boxes_to_classify, boxes_to_judge, jitter_boxes
 from softer_iou.ops.geometry import CornerTransform, paired_iou
 
 
@@ -54,18 +55,25 @@ FOUND = Detections(
 )
 
 
+def training_image(target):
+    wh = torch.tensor(target.image_size[::-1], dtype=torch.float32)
+    return TrainingImage(
+        wh, target.gt_boxes.tensor, target.gt_classes, FOUND.boxes, FOUND.scores, FOUND.classes
+    )
+
+
 def test_the_head_trains_on_the_candidates_that_are_near_an_object_of_their_class():
-    boxes, classes, truth = boxes_to_judge(OBJECTS, FOUND, jittered=0, own=9, min_iou=0.4)
+    boxes, classes, truth = boxes_to_judge(training_image(OBJECTS), jittered=0, own=9, min_iou=0.4)
     rows = sorted(zip(boxes[:, 3].tolist(), classes.tolist(), truth[:, 3].tolist(), strict=True))
     assert rows == [(30, 1, 40), (68, 0, 90)]
-    assert len(boxes_to_judge(OBJECTS, FOUND, jittered=5, own=1, min_iou=0.4)[0]) == 6
+    assert len(boxes_to_judge(training_image(OBJECTS), jittered=5, own=1, min_iou=0.4)[0]) == 6
 
 
 def test_the_classifier_trains_on_what_each_candidate_really_covers():
-    boxes, classes = boxes_to_classify(OBJECTS, FOUND, background=2)
+    boxes, classes = boxes_to_classify(training_image(OBJECTS), background=2)
     rows = sorted(zip(boxes[:, 0].tolist(), classes.tolist(), strict=True))
     assert rows == [(0, 1), (0, 1), (50, 2), (60, 2)]
-    assert boxes_to_classify(OBJECTS[:0], FOUND, background=2)[1].tolist() == [2] * 4
+    assert boxes_to_classify(training_image(OBJECTS[:0]), background=2)[1].tolist() == [2] * 4
 
 
 @pytest.mark.parametrize("head", [FcHead, EdgeHead])
@@ -85,7 +93,7 @@ def test_the_edge_head_learns_to_move_boxes_onto_a_square():
     optimizer = torch.optim.AdamW(branch.parameters(), 2e-3)
     for _ in range(80):
         optimizer.zero_grad()
-        sum(branch.losses(features, [target], Detections.cat([])).values()).backward()
+        sum(branch_losses(branch, features, [target], Detections.cat([])).values()).backward()
         optimizer.step()
     boxes, zeros = jitter_boxes(square, torch.tensor([100.0, 100]), 200, 0.6)
     fields = branch.describe(features, boxes, zeros, zeros, torch.tensor([[100.0, 100]]))

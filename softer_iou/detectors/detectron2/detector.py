@@ -1,0 +1,144 @@
+"""A Detectron2 model as a `Detector`. Evaluation, ablation and prediction all go through it."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import cached_property
+from typing import cast
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.modeling import detector_postprocess
+from detectron2.structures import ImageList, Instances
+from torch import Tensor
+
+from softer_iou.detectors.detectron2.config import flatten
+from softer_iou.detectors.detectron2.hardware import autocast, choose_dtype
+from softer_iou.detectors.detectron2.model import (
+    Model,
+    build,
+    is_backbone_only,
+    load_detector,
+    read_weights,
+    stored_class_count,
+)
+from softer_iou.detectors.detectron2.transforms import Input, inference_input
+from softer_iou.detectors.protocol import Detector, InputImage, Output, clock
+from softer_iou.detectors.with_branch import WithBranch
+from softer_iou.errors import UserError
+from softer_iou.modeling import SofterRetinaNet
+from softer_iou.modeling.candidates import to_instances, wh_tensor
+from softer_iou.modeling.config import class_head
+from softer_iou.nn.weights import weights_digest
+from softer_iou.ops.geometry import clip
+from softer_iou.postprocess import Detections
+from softer_iou.postprocess.branch_context import FeatureMaps
+
+# Settings that act after the candidates, or in training only.
+_NOT_SHAPING = (
+    "MODEL.WEIGHTS",
+    *(f"MODEL.SOFTER_IOU.{key}" for key in ("PIPELINE", "SCORE_THRESHOLD", "TUNED_ON", "DATA", "SOLVER")),
+)
+
+
+class Detectron2Detector:
+    """The model up to its candidates, before its IoU branch; `with_branch` adds that.
+
+    Images go through one at a time, so that no result depends on its neighbours' padding.
+
+    Attributes:
+        heads: the module that holds the model's `iou_branch` and `pipeline`.
+    """
+
+    def __init__(self, cfg: CfgNode, model: Model, class_names: Sequence[str]) -> None:
+        self.cfg, self.model, self.class_names = cfg, model.eval(), tuple(class_names)
+        self.heads = model if isinstance(model, SofterRetinaNet) else model.roi_heads
+        self.device = next(model.parameters()).device
+        self.dtype = choose_dtype(cfg, self.device)
+        self.fields: frozenset[str] = self.heads.available & {"box_std", "features"}
+
+    @classmethod
+    def load(
+        cls, cfg: CfgNode, weights: str, dataset_classes: Sequence[str] | None = None
+    ) -> "Detectron2Detector":
+        """Load every tensor. A checkpoint without class names takes the dataset's, or else their numbers."""
+        checkpoint = read_weights(weights)
+        if is_backbone_only(checkpoint):
+            raise UserError(f"{weights} is an ImageNet backbone, not a trained detector: give --weights FILE")
+        count = stored_class_count(cfg, checkpoint)
+        names = checkpoint.class_names or dataset_classes or [str(index) for index in range(count)]
+        if len(names) != count:
+            raise UserError(
+                f"{weights} has {count} classes and no names for them, and the dataset has {len(names)}: "
+                "use a dataset that declares the classes it was trained on"
+            )
+        cfg = cfg.clone()
+        class_head(cfg).NUM_CLASSES, cfg.MODEL.WEIGHTS = count, weights
+        model = build(cfg)
+        load_detector(model, checkpoint.model, weights)
+        return cls(cfg, model, names)
+
+    def with_branch(self) -> Detector:
+        """The whole model: this detector with its IoU branch, if it has one."""
+        branch = self.heads.iou_branch
+        return self if branch is None else WithBranch(self, branch, self.dtype)
+
+    @cached_property
+    def weights_digest(self) -> str:
+        return weights_digest(self.model)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(f"{self.weights_digest} {self.dtype}".encode())
+        for key, value in sorted(flatten(self.cfg)):
+            if key.startswith(("MODEL.", "INPUT.")) and not key.startswith(_NOT_SHAPING):
+                digest.update(f"{key}={value}".encode())
+        return digest.hexdigest()
+
+    def __call__(self, images: Sequence[InputImage]) -> list[Output]:
+        return [self.forward(inference_input(self.cfg, image.rgb)) for image in images]
+
+    def feature_maps(self, image: InputImage) -> FeatureMaps:
+        return self._backbone(inference_input(self.cfg, image.rgb))[1]
+
+    @torch.no_grad()
+    def forward(self, image: Input) -> Output:
+        """The output for one resized image, given as Detectron2's dict of `image`, `height` and `width`."""
+        started = clock(self.device)
+        images, maps = self._backbone(image)
+        candidates = _rescale(self._candidates(images, maps), 1 / maps.input_scale)
+        candidates = candidates.replace(boxes=clip(candidates.boxes, maps.image_wh))
+        return Output(candidates, maps, network_seconds=clock(self.device) - started)
+
+    @torch.no_grad()
+    def masks_and_keypoints(self, output: Output, final: Detections) -> Instances:
+        """`final` with the output of the mask and keypoint heads on its boxes, in original-image pixels."""
+        maps = cast(FeatureMaps, output.maps)
+        input_size, image_size = (wh[0].flip(0).int().tolist() for wh in (maps.input_wh, maps.image_wh))
+        with autocast(self.device, self.dtype):
+            given = to_instances(_rescale(final, maps.input_scale), [tuple(input_size)])
+            instances = self.heads.forward_with_given_boxes(maps.by_name, given)[0]
+        if instances.has("pred_masks"):
+            instances.pred_masks = instances.pred_masks.float()
+        return detector_postprocess(instances, *image_size)
+
+    @torch.no_grad()
+    def _backbone(self, image: Input) -> tuple[ImageList, FeatureMaps]:
+        with autocast(self.device, self.dtype):
+            images = self.model.preprocess_image([image])
+            features = self.model.backbone(images.tensor)
+        sizes = wh_tensor([images.image_sizes[0], (image["height"], image["width"])], self.device)
+        return images, FeatureMaps(features, sizes[:1], sizes[1:])
+
+    def _candidates(self, images: ImageList, maps: FeatureMaps) -> Detections:
+        """In input pixels."""
+        model, features = self.model, maps.by_name
+        with autocast(self.device, self.dtype):
+            if isinstance(model, SofterRetinaNet):
+                levels = [features[name] for name in model.head_in_features]
+                return model.candidates(levels, model.head(levels), images.image_sizes)
+            return self.heads.candidates(features, model.proposal_generator(images, features)[0])
+
+
+def _rescale(detections: Detections, scale: Tensor) -> Detections:
+    names = {"boxes", "box_std"} & detections.columns().keys()
+    return detections.replace(**{name: getattr(detections, name) * scale.repeat(1, 2) for name in names})

@@ -1,0 +1,70 @@
+"""Evaluating a detector on a dataset, on one process or many."""
+
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from detectron2.utils import comm
+
+from softer_iou.data import Dataset
+from softer_iou.detectors import Detector, Output, detect
+from softer_iou.detectors.detectron2.detector import Detectron2Detector
+from softer_iou.detectors.detectron2.masks import encode_shapes, score_shapes
+from softer_iou.evaluation import evaluate, print_metrics, write_results
+from softer_iou.files import write_text
+from softer_iou.modeling.config import stock_pipeline_spec
+from softer_iou.postprocess import Detections, Pipeline
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+def map_images(detector: Detector, dataset: Dataset, function: Callable[[Output], T]) -> list[T]:
+    """`function` of every image's output, in the dataset's order. The processes share the work."""
+    rank, processes = comm.get_rank(), comm.get_world_size()
+    outputs = detect(detector, dataset.images[rank::processes])
+    shares = comm.all_gather([function(output) for output in outputs])
+    return [shares[i % processes][i // processes] for i in range(len(dataset.images))]
+
+
+def join_images(per_image: list[Detections]) -> Detections:
+    """One container in which `images` is each part's place in the list."""
+    return Detections.cat([part.replace(images=part.images + index) for index, part in enumerate(per_image)])
+
+
+def score(detector: Detectron2Detector, dataset: Dataset, folder: Path) -> dict[str, Any]:
+    """Print the metrics of the detector's pipeline, beside plain NMS's AP, and write them and the results."""
+    dataset = dataset.with_classes(detector.class_names)
+    pipeline, baseline = detector.heads.pipeline, Pipeline(stock_pipeline_spec(detector.cfg))
+    has_shapes = detector.cfg.MODEL.MASK_ON or detector.cfg.MODEL.KEYPOINT_ON
+
+    def finish(output: Output) -> tuple[Detections, Detections, list[dict[str, Any]]]:
+        final = pipeline(output.candidates, output.context)
+        shapes = encode_shapes(detector.masks_and_keypoints(output, final)) if has_shapes else []
+        return (
+            final.replace(voters=None, features=None).to("cpu"),
+            baseline(output.candidates).replace(voters=None, features=None).to("cpu"),
+            shapes,
+        )
+
+    logger.info("Scoring %d images of %s with: %s", len(dataset.images), dataset.split, pipeline)
+    results = map_images(detector.with_branch(), dataset, finish)
+    if not comm.is_main_process():
+        return {}
+    final, plain, shapes = (list(column) for column in zip(*results, strict=True))
+    detections = join_images(final)
+    write_results(folder / "coco_instances_results.json", detections, dataset)
+    metrics = evaluate(detections, dataset)
+    print_metrics(metrics)
+    if has_shapes:
+        metrics |= score_shapes(shapes, dataset, folder, detector.cfg.TEST.KEYPOINT_OKS_SIGMAS)
+    metrics |= {"split": dataset.split, "pipeline": str(pipeline)}
+    if str(baseline) != str(pipeline):
+        metrics["nms_AP"] = evaluate(join_images(plain), dataset)["AP"]
+        gain = metrics["AP"] - metrics["nms_AP"]
+        logger.info("AP %.1f, against %.1f with plain NMS (%+.1f).", metrics["AP"], metrics["nms_AP"], gain)
+    write_text(folder / "metrics.json", json.dumps(metrics, indent=2))
+    return metrics

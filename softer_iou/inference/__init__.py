@@ -1,0 +1,1 @@
+"""Using a run on new images: `Predictor`, `IoUNet`, files and video, pictures, and export."""

@@ -1,0 +1,59 @@
+"""Working through many items: reading ahead, a bar with the time left, and a log file."""
+
+import logging
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+_console = Console(stderr=True)
+A = TypeVar("A")
+B = TypeVar("B")
+
+
+def prefetch(function: Callable[[A], B], items: Iterable[A], workers: int) -> Iterator[B]:
+    """`map`, with threads working a few items ahead. Decoding and resizing release the interpreter lock."""
+    with ThreadPoolExecutor(max(workers, 1)) as pool:
+        pending: deque[Future[B]] = deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        for future in pending:
+            yield future.result()
+
+
+def progress_bar() -> Progress:
+    """A bar that shows on the first process's terminal only. Its tasks have a `note` field."""
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        TextColumn("left  {task.fields[note]}", markup=False),
+        console=_console,
+        transient=True,
+        disable=not (os.environ.get("RANK", "0") == "0" and _console.is_terminal),
+    )
+
+
+@contextmanager
+def logging_to(folder: Path) -> Iterator[None]:
+    """Also append the log to the folder's `log.txt`."""
+    logger, handler = (
+        logging.getLogger("softer_iou"),
+        logging.FileHandler(folder / "log.txt", "a", "utf-8", delay=True),
+    )
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        handler.close()

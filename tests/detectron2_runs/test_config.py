@@ -1,0 +1,134 @@
+from pathlib import Path
+
+import detectron2
+import pytest
+from running import train
+
+from softer_iou import UserError
+from softer_iou.detectors.detectron2.config import SHIPPED, load_config, raise_detection_cap
+from softer_iou.detectors.detectron2.model import build
+from softer_iou.detectors.detectron2.solver import lr_factor
+from softer_iou.modeling.config import pipeline_spec
+
+ZOO = Path(detectron2.__file__).parent / "model_zoo" / "configs"
+
+
+def written(tmp_path, text):
+    (tmp_path / "c.yaml").write_bytes(text.encode())
+    return tmp_path / "c.yaml"
+
+
+@pytest.mark.parametrize(
+    "name", ["coco_r50_fpn_1x", "configs/coco_r101_fpn_3x.yaml", "voc_r50_fpn", "r18_cpu"]
+)
+def test_shipped_configs_train(name, scenes, tmp_path):
+    small = """SOLVER.IMS_PER_BATCH 1  INPUT.MIN_SIZE_TRAIN [64]  INPUT.MIN_SIZE_TEST 32
+        MODEL.RPN.POST_NMS_TOPK_TEST 5"""
+    more = [
+        *small.split(),
+        "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE",
+        8,
+        "MODEL.RESNETS.NORM",
+        "BN",
+        "MODEL.WEIGHTS",
+        "",
+    ]
+    assert train(scenes, tmp_path, *more, config=name, steps=1) == 0
+    for file in tmp_path.glob("*.pth"):
+        file.unlink()
+
+
+def test_detectron2s_own_configs_load():
+    for path in [*ZOO.glob("COCO-*/*_FPN_*.yaml"), ZOO / "Misc" / "cascade_mask_rcnn_R_50_FPN_1x.yaml"]:
+        if "_rcnn_" in path.name and not path.name.startswith("fast_"):
+            assert pipeline_spec(load_config(path)) == "nms(iou_threshold=0.5) | top(100)"
+    sizes = load_config(ZOO / "COCO-Detection" / "retinanet_R_50_FPN_1x.yaml").MODEL.ANCHOR_GENERATOR.SIZES
+    assert sizes[4] == pytest.approx([512, 645.08, 812.75], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        ("COCO-Detection/faster_rcnn_R_50_C4_1x.yaml", "Res5ROIHeads"),
+        ("COCO-PanopticSegmentation/panoptic_fpn_R_50_1x.yaml", "PanopticFPN"),
+        ("COCO-Detection/fast_rcnn_R_50_FPN_1x.yaml", "PrecomputedProposals"),
+    ],
+)
+def test_other_models_are_refused_by_name(path, name):
+    with pytest.raises(UserError, match=name):
+        load_config(ZOO / path)
+
+
+def test_yaml_never_runs_code(tmp_path):
+    with pytest.raises(UserError, match="Python tag"):
+        load_config(written(tmp_path, f"SEED: !!python/object/apply:os.mkdir ['{tmp_path / 'made'}']"))
+    assert not (tmp_path / "made").exists()
+
+
+def test_files_as_windows_and_detectron2s_main_branch_write_them(tmp_path):
+    cfg = load_config(
+        written(
+            tmp_path,
+            "\ufeffFLOAT32_PRECISION: ''\r\nSOLVER:\r\n  BASE_LR: 1e-3\r\n  NUM_DECAYS: 3\r\n"
+            "  GAMMA: 1\r\n  STEPS: (1, 2)\r\nMODEL: {ROI_HEADS: {NAME: StandardROIHeads}}",
+        )
+    )
+    assert (cfg.SOLVER.BASE_LR, cfg.SOLVER.GAMMA, cfg.SOLVER.STEPS) == (0.001, 1.0, (1, 2))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("MODEL: {SOFTER_IOU: {VERSION: 99}}", "newer softer-iou"),
+        ("SOLVER: {MAX_ITERS: 5}", "unknown setting SOLVER.MAX_ITERS"),
+        ("SOLVER: {MAX_ITER: many}", "SOLVER.MAX_ITER must be"),
+        ("MODEL: [", "not a UTF-8 YAML config"),
+        ("", "not a UTF-8 YAML config"),
+        ("_BASE_: c.yaml", "not a UTF-8 YAML config"),
+    ],
+)
+def test_mistakes_are_named(text, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        load_config(written(tmp_path, text))
+
+
+def test_the_cap_rises_for_crowds_only():
+    cfg = load_config("r18_cpu")
+    raise_detection_cap(cfg, 100)
+    assert cfg == load_config("r18_cpu")
+    raise_detection_cap(cfg, 600)
+    assert pipeline_spec(cfg).endswith("top(600)") and cfg.MODEL.RPN.POST_NMS_TOPK_TEST > 600
+
+
+@pytest.mark.parametrize("name", ["WarmupMultiStepLR", "WarmupCosineLR"])
+def test_schedules_are_detectron2s(name):
+    import torch
+    from detectron2.solver import build_lr_scheduler
+
+    overrides = (
+        f"SOLVER.LR_SCHEDULER_NAME {name} SOLVER.MAX_ITER 40 SOLVER.STEPS (20,30) SOLVER.WARMUP_ITERS 5"
+    )
+    cfg = load_config("voc_r50_fpn", overrides.split())
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1.0)
+    scheduler = build_lr_scheduler(cfg, optimizer)
+    for iteration in range(39):
+        assert lr_factor(cfg, iteration) == pytest.approx(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        scheduler.step()
+
+
+def test_the_device_that_detectron2_dumps_is_no_demand_for_a_gpu(tmp_path):
+    path = written(tmp_path, "MODEL: {DEVICE: cuda, ROI_HEADS: {NAME: StandardROIHeads}}")
+    assert load_config(path).MODEL.DEVICE == "auto"
+    assert load_config(path, ["MODEL.DEVICE", "cuda"]).MODEL.DEVICE == "cuda"
+
+
+@pytest.mark.parametrize(
+    "path",
+    [*SHIPPED.glob("r18_*.yaml"), *(SHIPPED.parents[1] / "projects").glob("*/*.yaml")],
+    ids=lambda p: p.stem,
+)
+def test_the_compared_recipes_share_their_schedule_and_build(path):
+    ours, other = load_config("r18_cpu"), load_config(path, ["MODEL.DEVICE", "cpu"], training=True)
+    assert (other.SOLVER, other.INPUT, other.SEED) == (ours.SOLVER, ours.INPUT, ours.SEED)
+    assert (build(other).roi_heads.iou_branch is not None) == other.MODEL.SOFTER_IOU.IOU.ENABLED
