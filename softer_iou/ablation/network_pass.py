@@ -13,7 +13,8 @@ from softer_iou.ablation.source import Source
 from softer_iou.data import Dataset
 from softer_iou.errors import UserError
 from softer_iou.postprocess import Detections, Pipeline
-from softer_iou.postprocess.candidates_file import ROW_SHAPES, Candidates
+from softer_iou.postprocess.candidates_file import Candidates
+from softer_iou.postprocess.fields import STORED_FIELDS
 
 
 def _key(source: Source, datasets: Sequence[Dataset]) -> str:
@@ -39,7 +40,7 @@ def collect(source: Source, datasets: Sequence[Dataset], path: Path, features: b
             if (stored := Candidates.load(path)).key == key:
                 return stored
             del stored
-    names = ROW_SHAPES.keys() | (["features"] if features else [])
+    names = {*STORED_FIELDS, *(["features"] if features else [])}
 
     parts: dict[str, list[torch.Tensor]] = defaultdict(list)
     count, network_seconds, iou_head_seconds = 0, 0.0, 0.0

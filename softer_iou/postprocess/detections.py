@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from softer_iou.errors import UserError
 from softer_iou.ops.host import move
+from softer_iou.postprocess import moving
+from softer_iou.postprocess.fields import FIELDS, OPTIONAL_FIELDS, SECOND_REGRESSION, as_column, as_tensor
 
-OPTIONAL_FIELDS = ("box_std", "pred_iou", "features", "next_boxes", "next_std", "next_iou", "next_scores")
-_COLUMNS = ("boxes", "scores", "classes", "class_scores", "images", *OPTIONAL_FIELDS)
-_FOUR_WIDE = ("boxes", "box_std", "next_boxes", "next_std")
+# True while a pipeline runs a stage. A stage improves a box in its place, so what was known of it holds.
+INSIDE_STAGE = ContextVar("inside_stage", default=False)
 
 
 class Voters(NamedTuple):
@@ -32,8 +33,9 @@ class Voters(NamedTuple):
 class Detections:
     """Scored boxes of one image or many, one row each. It is never changed in place.
 
-    Fields may be given as tensors, arrays or lists; all end up on the device of `boxes`. Half-precision and
-    whole numbers become float32, ids become int64, and `features` stays as it is.
+    Fields may be given as tensors, arrays or lists; all end up on the device of `boxes`. Ids become int64,
+    float64 and `features` stay as they are, and the rest becomes float32. Boxes given as lists or whole
+    numbers become float64 where float32 would blur them, as in map coordinates.
 
     Attributes:
         boxes: (n, 4) x1, y1, x2, y2 in original-image pixels; the width is x2 - x1.
@@ -47,6 +49,7 @@ class Detections:
         next_boxes, next_std, next_iou: a second regression of each box, with its σ and predicted IoU, or
             None. The stage `regress` puts them in the place of `boxes`, `box_std` and `pred_iou`.
         next_scores: (n,) a second score for the row's class, or None. The stage `reclassify` mixes it in.
+        image_wh: (n, 2) width and height of each row's image in pixels, or None.
         voters: set by the first suppressor of a pipeline, for the voting stages.
     """
 
@@ -62,6 +65,7 @@ class Detections:
     next_std: Tensor | None = None
     next_iou: Tensor | None = None
     next_scores: Tensor | None = None
+    image_wh: Tensor | None = None
     voters: Voters | None = None
 
     def __init__(
@@ -74,20 +78,20 @@ class Detections:
         class_scores: Any = None,
         images: Any = None,
         features: Any = None,
-        next_boxes: Any = None,
-        next_std: Any = None,
-        next_iou: Any = None,
-        next_scores: Any = None,
+        **optional: Any,
     ) -> None:
-        boxes = _tensor("boxes", boxes, None)
-        count, device = (boxes.shape[0] if boxes.ndim else 1), boxes.device
-        if class_scores is None:
-            class_scores = scores
-        if images is None:
-            images = torch.zeros(count, dtype=torch.int64, device=device)
-        required = (boxes, scores, classes, class_scores, images)
-        optional = (box_std, pred_iou, features, next_boxes, next_std, next_iou, next_scores)
-        self._set(dict(zip(_COLUMNS, required + optional, strict=True)), count, device)
+        given = as_tensor("boxes", boxes)
+        count, device = (given.shape[0] if given.ndim else 1), given.device
+        fields = {
+            "boxes": boxes,
+            "scores": scores,
+            "classes": classes,
+            "class_scores": scores if class_scores is None else class_scores,
+            "images": torch.zeros(count, dtype=torch.int64, device=device) if images is None else images,
+        }
+        self._set(
+            dict(fields, box_std=box_std, pred_iou=pred_iou, features=features, **optional), count, device
+        )
 
     @classmethod
     def from_one_stage(cls, rows: Any, min_objectness: float = 0.05, multiply: bool = False) -> Detections:
@@ -98,15 +102,15 @@ class Detections:
         `class_scores`. `scores` is the objectness, times that value if `multiply`. Follow it with
         `nms(agnostic=True)` for the classic one-stage result.
         """
-        rows = _tensor("one-stage output", rows, None)
+        rows = as_tensor("one-stage output", rows)
         if rows.ndim not in (2, 3) or rows.shape[-1] < 6:
             raise UserError(
                 f"one-stage output must have shape (n, 5 + K) or (images, n, 5 + K), not {tuple(rows.shape)}:"
                 " each row is centre x, centre y, width, height, objectness and at least one class value"
             )
         rows = rows if rows.ndim == 3 else rows[None]
-        images, index = (_at_least_float32(rows[..., 4]) >= min_objectness).nonzero(as_tuple=True)
-        rows = _at_least_float32(rows[images, index])
+        images, index = (rows[..., 4].float() >= min_objectness).nonzero(as_tuple=True)
+        rows = rows[images, index].float()
         centres, half_sizes, objectness = rows[:, :2], rows[:, 2:4] / 2, rows[:, 4]
         values, classes = rows[:, 5:].max(dim=1)
         boxes = torch.cat([centres - half_sizes, centres + half_sizes], dim=1)
@@ -124,6 +128,24 @@ class Detections:
             {name: torch.cat([vars(part)[name] for part in parts]) for name in parts[0].columns()}
         )
 
+    @classmethod
+    def join_images(cls, parts: Sequence[Detections]) -> Detections:
+        """The rows of all `parts`, each of one image, with its position as `images`. It undoes `by_image`."""
+        return cls.cat([part.replace(images=torch.full_like(part.images, i)) for i, part in enumerate(parts)])
+
+    def by_image(self, count: int) -> list[Detections]:
+        """One entry for each of the images 0 to `count` − 1, with `images` 0 and no `voters`.
+
+        Rows keep their order within an image. An image without rows gets an empty entry.
+        """
+        if len(self) and not 0 <= self.images.min() <= self.images.max() < count:
+            raise UserError(f"the detections name images outside 0 to {count - 1}")
+        ordered = self[self.images.argsort(stable=True)]
+        columns = ordered.columns() | {"images": torch.zeros_like(self.images)}
+        sizes = self.images.bincount(minlength=count).tolist()
+        pieces = [column.split(sizes) for column in columns.values()] if count else []
+        return [_assemble(dict(zip(columns, piece, strict=True))) for piece in zip(*pieces, strict=True)]
+
     @property
     def fields(self) -> frozenset[str]:
         """The names of the optional fields that are present."""
@@ -134,12 +156,34 @@ class Detections:
         return {name: value for name, value in vars(self).items() if name != "voters"}
 
     def replace(self, **fields: Any) -> Detections:
-        """A copy with these fields replaced; None removes an optional one. The rest is shared, not copied."""
-        if unknown := fields.keys() - {*_COLUMNS, "voters"}:
-            raise UserError(f"Detections has no field {min(unknown)!r}; it has {', '.join(_COLUMNS)}")
+        """A copy with these fields replaced; None removes an optional one. The rest is shared, not copied.
+
+        Outside a stage, the copy forgets what would pull its rows back to where they were, unless that is
+        given too: new `boxes` drop the second regression, and new `boxes`, `classes` or `images` drop the
+        voters. `shift`, `scale` and `flip` take both along.
+        """
+        if not fields.keys().isdisjoint(("boxes", "classes", "images")) and not INSIDE_STAGE.get():
+            moves_alone = "boxes" in fields and "next_boxes" not in fields
+            fields = dict.fromkeys(["voters", *(SECOND_REGRESSION if moves_alone else ())]) | fields
         result = _assemble(vars(self))
-        result._set(fields, len(self), self.boxes.device)
+        result._set(fields, self.boxes.shape[0], self.boxes.device)
         return result
+
+    def shift(self, dx: Any, dy: Any = None) -> Detections:
+        """Every box, second regression and voter moved right by `dx` and down by `dy`; `image_wh` stays.
+
+        Each is a number or an (n,) tensor; or give one (1, 2) or (n, 2) tensor of both. Voters belong to no
+        row, so a value for each row drops them.
+        """
+        return self._moved(moving.shifted, dx, dy)
+
+    def scale(self, sx: Any, sy: Any = None) -> Detections:
+        """Every box, σ and `image_wh` as in an image resized by positive factors, given as for `shift`."""
+        return self._moved(moving.scaled, sx, sy)
+
+    def flip(self, width: Any) -> Detections:
+        """Every box and σ as in the mirror image, left for right. `width` is a number or an (n,) tensor."""
+        return self._moved(moving.flipped, width, 0)
 
     def with_voters(self, agnostic: bool) -> Detections:
         """A copy whose `voters` are these rows."""
@@ -158,8 +202,10 @@ class Detections:
         return self.boxes.shape[0]
 
     def __getitem__(self, index: Any) -> Detections:
-        """The rows chosen by a mask, indices, a slice or one integer."""
+        """The rows chosen by a mask, indices, a slice or one integer. A slice gives views, not copies."""
         columns = self.columns()
+        if isinstance(index, slice):
+            return _assemble(vars(self) | {name: column[index] for name, column in columns.items()})
         if (
             not isinstance(index, Tensor)
             or index.dtype != torch.int64
@@ -177,11 +223,28 @@ class Detections:
     def __repr__(self) -> str:
         return f"Detections({', '.join(f'{name}={tuple(c.shape)}' for name, c in self.columns().items())})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled view would carry all the rows that it was cut from."""
+        return vars(self) | {name: column.detach().clone() for name, column in self.columns().items()}
+
+    def _moved(
+        self, how: Callable[[moving.Columns, Tensor], dict[str, Tensor]], x: Any, y: Any
+    ) -> Detections:
+        pairs, voters = moving.as_pairs(x, y, self.boxes), None
+        if self.voters is not None and len(pairs) == 1:
+            present = {name: column for name, column in self.voters._asdict().items() if column is not None}
+            voters = self.voters._replace(**how(present, pairs))
+        return _assemble(vars(self) | how(self.columns(), pairs) | {"voters": voters})
+
     def _set(self, fields: dict[str, Any], count: int, device: torch.device) -> None:
         for name, value in fields.items():
-            if value is not None:
-                vars(self)[name] = value if name == "voters" else _column(name, value, count, device)
-            elif name in OPTIONAL_FIELDS or name == "voters":
+            if name == "voters":
+                vars(self)[name] = value
+            elif name not in FIELDS:
+                raise UserError(f"Detections has no field {name!r}; it has {', '.join(FIELDS)}")
+            elif value is not None:
+                vars(self)[name] = as_column(name, value, count, device)
+            elif FIELDS[name].optional:
                 vars(self).pop(name, None)
             else:
                 raise UserError(f"Detections needs {name}: give one value for each box")
@@ -192,35 +255,3 @@ def _assemble(fields: dict[str, Any]) -> Detections:
     result = object.__new__(Detections)
     vars(result).update(fields)
     return result
-
-
-def _at_least_float32(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype in (torch.float32, torch.float64) else tensor.float()
-
-
-def _tensor(name: str, value: Any, device: torch.device | None) -> Tensor:
-    if isinstance(value, Tensor) and (device is None or value.device == device):
-        return value
-    try:  # torch refuses arrays that are reversed views, hence the copy
-        return torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value, device=device)
-    except (TypeError, ValueError) as error:
-        raise UserError(
-            f"{name} must be numbers in a tensor, an array or lists of one length: {error}"
-        ) from error
-
-
-def _column(name: str, value: Any, count: int, device: torch.device) -> Tensor:
-    """`value` as the field `name` of `count` rows."""
-    column = _tensor(name, value, device)
-    shape = (
-        (count, *column.shape[1:]) if name == "features" else (count, 4) if name in _FOUR_WIDE else (count,)
-    )
-    if column.shape != shape:
-        if count or column.numel():
-            raise UserError(f"{name} must have shape {shape}, a row for each box, not {tuple(column.shape)}")
-        column = column.reshape(shape)
-    if name not in ("classes", "images"):
-        return column if name == "features" else _at_least_float32(column)
-    if column.is_floating_point() and not bool((column.frac() == 0).all()):
-        raise UserError(f"{name} must be whole numbers; check that the arguments are in the right order")
-    return column if column.dtype == torch.int64 else column.long()

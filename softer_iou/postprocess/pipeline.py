@@ -1,40 +1,45 @@
 """A pipeline: stages run one after another, named by one string."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 from softer_iou.errors import UserError
 from softer_iou.ops.inputs import check_size
 from softer_iou.postprocess.context import Context
-from softer_iou.postprocess.detections import Detections
-from softer_iou.postprocess.parser import Step, parse
+from softer_iou.postprocess.detections import INSIDE_STAGE, Detections
+from softer_iou.postprocess.fields import FIELDS
+from softer_iou.postprocess.parser import NO_STEPS, Step, parse
 from softer_iou.postprocess.stages import best_first
 
-_SECOND_REGRESSION = "the second regression ({}), which comes from an IoU head trained to regress boxes"
-_SOURCES = {
-    "box_std": "each box's σ (box_std), which comes from the variance head",
-    "pred_iou": "the predicted IoU (pred_iou), which comes from the IoU head",
-    "features": "each box's feature (features), which comes from the box head",
-    "context": "the network itself (context), that is, a running model with the IoU head",
-    "next_scores": "the second class score (next_scores), which comes from the IoU head's classifier",
-    **{name: _SECOND_REGRESSION.format(name) for name in ("next_boxes", "next_std", "next_iou")},
-}
+_CONTEXT = "the network itself (context), that is, a running model with the IoU head"
+_HOW_TO_MOVE = (
+    ". If you moved the boxes with replace(boxes=...), which drops it, use shift, scale or flip instead"
+)
 
 
 class Pipeline:
     """Stages joined by `|`, such as "soft_nms(sigma=0.5) | variance_vote | top(100)".
 
-    The string is checked here, and a bad one raises UserError. `str(pipeline)` gives it back in a standard
-    spelling.
+    It is built from such a string, which is checked here and raises UserError if it is bad, or from steps.
+    `str(pipeline)` gives the string in a standard spelling, and `a | b` is one pipeline after another.
+    `Pipeline([])`, written "as_given", only sorts.
 
     Attributes:
         steps: each stage with its settings, as written.
         needs: the optional fields that the input must have, and "context" if a stage runs the network.
+        needs_probabilities: a stage multiplies scores, so they must not be logits.
     """
 
-    def __init__(self, spec: str) -> None:
-        self.steps = tuple(parse(spec))
+    def __init__(self, spec: str | Pipeline | Iterable[Step]) -> None:
+        given: Any = spec.steps if isinstance(spec, Pipeline) else spec
+        steps = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else None
+        are_steps = steps is not None and all(isinstance(step, Step) for step in steps)
+        self.steps: tuple[Step, ...] = tuple(steps or () if are_steps else parse(given))
+        self.needs_probabilities = any(step.multiplies_scores for step in self.steps)
         self._plan = _bring_top_forward(self.steps)
         self._needed_by: dict[str, str] = {}
         provided: set[str] = set()
@@ -49,9 +54,11 @@ class Pipeline:
         missing = self.needs.difference(available)
         for need, stage in self._needed_by.items():
             if need in missing:
+                field = FIELDS.get(need)
                 raise UserError(
-                    f"the stage {stage!r} needs {_SOURCES[need]}, and these detections come without it."
-                    f" Use a model that has that head, or take {stage!r} out of the pipeline"
+                    f"the stage {stage!r} needs {field.description if field else _CONTEXT}, and these"
+                    f" detections come without it. Use a model that gives it, or take {stage!r} out of the"
+                    f" pipeline{_HOW_TO_MOVE if field and field.second_regression else ''}"
                 )
 
     def __call__(self, detections: Detections, context: Context | None = None) -> Detections:
@@ -76,8 +83,14 @@ class Pipeline:
             detections = _run(step, detections, context)
         return best_first(detections)
 
+    def __or__(self, other: Pipeline | str) -> Pipeline:
+        return Pipeline(self.steps + Pipeline(other).steps)
+
+    def __ror__(self, other: str) -> Pipeline:
+        return Pipeline(other) | self
+
     def __str__(self) -> str:
-        return " | ".join(map(str, self.steps))
+        return " | ".join(map(str, self.steps)) or NO_STEPS
 
     def __repr__(self) -> str:
         return f"Pipeline({str(self)!r})"
@@ -97,7 +110,11 @@ def _run(step: Step, detections: Detections, context: Context | None) -> Detecti
         detections = detections.with_voters(agnostic=bool(step.setting("agnostic")))
     stage, voters = step.stage, detections.voters
     settings = step.settings | {"context": context} if "context" in stage.needs else step.settings
-    result = stage.function(detections, **settings)
+    outside = INSIDE_STAGE.set(True)
+    try:
+        result = stage.function(detections, **settings)
+    finally:
+        INSIDE_STAGE.reset(outside)
     if not isinstance(result, Detections):
         raise UserError(f"the stage {stage.name!r} must return Detections, not {type(result).__name__}")
     return result if result.voters is voters else result.replace(voters=voters)

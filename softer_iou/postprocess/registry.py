@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from softer_iou.errors import UserError
-from softer_iou.postprocess.detections import OPTIONAL_FIELDS, Detections
+from softer_iou.postprocess.detections import Detections
+from softer_iou.postprocess.fields import OPTIONAL_FIELDS
 
 StageFunction = Callable[..., Detections]
 NEEDS = (*OPTIONAL_FIELDS, "context")
@@ -28,6 +29,7 @@ class Stage:
     suppresses: bool
     stops_early: bool
     per_row: bool
+    multiplies_scores: bool | Callable[..., bool]
     check: Callable[..., None] | None
     more_needs: Callable[..., Iterable[str]] | None
 
@@ -43,6 +45,7 @@ def register_stage(
     suppresses: bool = False,
     stops_early: bool = False,
     per_row: bool = False,
+    multiplies_scores: bool | Callable[..., bool] = False,
     check: Callable[..., None] | None = None,
 ) -> Any:
     """Decorator that makes `function(detections, setting=default, ...) -> Detections` a stage.
@@ -59,6 +62,8 @@ def register_stage(
             They vote across classes if its setting `agnostic` is true.
         stops_early: its setting `max_output=k` gives exactly what a `top(k)` after it would.
         per_row: it keeps rows and scores, and what it does to a row does not depend on the other rows.
+        multiplies_scores: it multiplies scores or weights by them, so they must be probabilities, not logits.
+            Where that depends on the settings, give a function of the settings.
         check: called with the settings when a pipeline is parsed; raises ValueError to refuse them.
     """
 
@@ -77,7 +82,17 @@ def register_stage(
         wanted = _field_names(key, fixed) | ({"context"} & {parameter.name for parameter in parameters})
         added = _field_names(key, provides)
         STAGES[key] = Stage(
-            key, function, settings, wanted, added, suppresses, stops_early, per_row, check, more
+            key,
+            function,
+            settings,
+            wanted,
+            added,
+            suppresses,
+            stops_early,
+            per_row,
+            multiplies_scores,
+            check,
+            more,
         )
         return function
 

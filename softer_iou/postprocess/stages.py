@@ -14,6 +14,7 @@ from softer_iou.ops.host import move
 from softer_iou.ops.settings import check_settings
 from softer_iou.postprocess.context import Context
 from softer_iou.postprocess.detections import Detections, Voters
+from softer_iou.postprocess.fields import SECOND_REGRESSION
 from softer_iou.postprocess.registry import register_stage
 
 built_in = partial(register_stage, check=check_settings)
@@ -38,26 +39,34 @@ def top(d: Detections, k: int = 100) -> Detections:
     return best_first(d, k)
 
 
-@built_in(needs=["pred_iou"])
+@built_in(needs=["pred_iou"], multiplies_scores=True)
 def rescore(d: Detections, iou_power: float = 2) -> Detections:
     """Multiply the score by the predicted IoU to the power `iou_power`."""
     return d.replace(scores=d.scores * _power(cast(Tensor, d.pred_iou).clamp(min=0), iou_power))
 
 
-@built_in(needs=["next_scores"])
+@built_in(needs=["next_scores"], multiplies_scores=True)
 def reclassify(d: Detections, weight: float = 0.3) -> Detections:
     """Take the geometric mean of the score and the second class score, the second with this `weight`."""
     own, second = d.scores.clamp(min=0), cast(Tensor, d.next_scores).clamp(min=0)
     return d.replace(scores=_power(own, 1 - weight) * _power(second, weight))
 
 
-@built_in(needs=["next_boxes", "next_std", "next_iou"], provides=["box_std", "pred_iou"])
-def regress(d: Detections) -> Detections:
-    """Take the second regression of each box, with its σ and predicted IoU."""
-    return d.replace(boxes=d.next_boxes, box_std=d.next_std, pred_iou=d.next_iou)
+@built_in(needs=SECOND_REGRESSION, provides=["box_std", "pred_iou"])
+def regress(d: Detections, strength: float = 1.0) -> Detections:
+    """Move each box, with its σ and predicted IoU, this share of the way to its second regression."""
+
+    def blend(own: Tensor | None, second: Any) -> Tensor:
+        if own is None or strength == 1:
+            return second
+        return own if strength == 0 else (1 - strength) * own + strength * second
+
+    # Both estimates come from the same pixels and err together, so σ blends as the edges do.
+    std, pred_iou = blend(d.box_std, d.next_std), blend(d.pred_iou, d.next_iou)
+    return d.replace(boxes=blend(d.boxes, d.next_boxes), box_std=std, pred_iou=pred_iou)
 
 
-@built_in(needs=["pred_iou", "next_boxes", "next_iou"])
+@built_in(needs=["pred_iou", "next_boxes", "next_iou"], multiplies_scores=True)
 def consensus(d: Detections, weight: float = 0.5, vote_threshold: float = 0.5) -> Detections:
     """Blend the predicted IoU with the box's overlap with where the second regressions put its object."""
     second = d.replace(boxes=d.next_boxes).with_voters(agnostic=False)
@@ -127,14 +136,14 @@ def _register_decaying(operator: Any, description: str) -> Any:
         return d[keep].replace(scores=scores)
 
     stage.__doc__ = description
-    return suppressor(operator.__name__)(stage)
+    return suppressor(operator.__name__, multiplies_scores=True)(stage)
 
 
 soft_nms = _register_decaying(ops.soft_nms, "Lower the scores of overlapping boxes, pick by pick.")
 matrix_nms = _register_decaying(ops.matrix_nms, "Lower the scores of overlapping boxes, all at once.")
 
 
-@suppressor(needs=["box_std"])
+@suppressor(needs=["box_std"], multiplies_scores=True)
 def softer_nms(
     d: Detections,
     vote_threshold: float = 0.7,
@@ -154,13 +163,13 @@ def softer_nms(
     return _vote(kept, use_std=True, sigma_t=None, vote_threshold=vote_threshold)
 
 
-@built_in(needs=["box_std"], per_row=True)
+@built_in(needs=["box_std"], per_row=True, multiplies_scores=lambda score_power=0, **_: score_power > 0)
 def variance_vote(d: Detections, sigma_t: float = 0.02, score_power: float = 0) -> Detections:
     """Move each box to the mean of its voters, weighted by closeness and 1/σ²."""
     return _vote(d, use_std=True, sigma_t=sigma_t, score_power=score_power)
 
 
-@built_in(per_row=True)
+@built_in(per_row=True, multiplies_scores=True)
 def score_vote(d: Detections, sigma_t: float = 0.025) -> Detections:
     """Move each box to the mean of its voters, weighted by closeness and score."""
     return _vote(d, use_std=False, sigma_t=sigma_t, score_power=1)

@@ -111,3 +111,42 @@ def test_the_manual_lists_every_stage():
     manual = (ROOT / "docs" / "stages.md").read_text(encoding="utf-8")
     built_in = [name for name, stage in STAGES.items() if stage.function.__module__.endswith(".stages")]
     assert built_in and not [name for name in built_in if f"| `{name}" not in manual]
+
+
+def test_pipelines_are_built_from_steps_and_joined():
+    suppress, vote = Pipeline("nms(0.6)"), Pipeline("score_vote")
+    whole = Pipeline("nms(iou_threshold=0.6) | score_vote")
+    assert suppress | vote == suppress | "score_vote" == "nms(0.6)" | vote == Pipeline(whole.steps) == whole
+    changed = suppress.steps[0].with_settings(overlap="diou", agnostic=True)
+    assert Pipeline([changed]) == Pipeline("nms(0.6, agnostic=True, overlap=diou)")
+    with pytest.raises(UserError, match="from 0 to 1"):
+        changed.with_settings(iou_threshold=2)
+    with pytest.raises(UserError, match="one string"):
+        Pipeline(["nms"])
+
+
+def test_a_pipeline_without_steps_only_sorts():
+    empty = Pipeline([])
+    assert Pipeline(str(empty)).steps == () and Pipeline(f"{empty} | nms") == empty | "nms" == Pipeline("nms")
+    assert torch.equal(pickle.loads(pickle.dumps(empty))(PAIR[[1, 0]]).boxes, PAIR.boxes)
+
+
+def test_a_comment_ends_with_its_line_and_never_hides_a_stage():
+    spec = "# tuned\nnms  # greedy\n  # | score_vote\n| top(5)  # the cap"
+    assert Pipeline(spec) == Pipeline("nms | top(5)")
+    with pytest.raises(UserError, match="would hide the stages"):
+        Pipeline("nms  # greedy | top(5)")
+    register_stage("named")(lambda detections, name: detections)
+    assert Pipeline("named('a#b') | top").steps[0].settings == {"name": "a#b"}
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    [
+        ("regress | iou_guided_nms | nms | variance_vote | top", False),
+        *((name, True) for name in ("soft_nms", "matrix_nms", "softer_nms", "rescore", "reclassify")),
+        *((spec, True) for spec in ("consensus", "nms | score_vote", "variance_vote(score_power=1)")),
+    ],
+)
+def test_which_pipelines_need_probabilities(spec, expected):
+    assert Pipeline(spec).needs_probabilities is expected

@@ -85,6 +85,14 @@ def test_regress_takes_the_second_regression_with_its_std_and_iou():
     assert torch.equal(result.box_std, PAIR.box_std / 2)
 
 
+@pytest.mark.parametrize(("strength", "y2", "std", "q"), [(0, 100, 4, 0.5), (0.25, 102, 3.5, 0.6)])
+def test_regress_goes_a_share_of_the_way(strength, y2, std, q):
+    d = PAIR.replace(next_boxes=PAIR.boxes + 8, next_std=[[2] * 4, [torch.inf] * 4], next_iou=[0.9, 0.9])
+    result = Pipeline(f"regress({strength})")(d)
+    assert [result.boxes[0, 3], result.box_std[0, 0], result.pred_iou[0]] == pytest.approx([y2, std, q])
+    assert not result.box_std.isnan().any()
+
+
 def test_reclassify_takes_a_geometric_mean_and_keeps_the_class_score():
     both = PAIR.replace(scores=[0.81, 0.25], class_scores=[0.81, 0.25], next_scores=[0.01, 1.0])
     result = Pipeline("reclassify(weight=0.5)")(both)

@@ -116,4 +116,4 @@ def _stage(d: Detections, weights: str, agnostic: bool = False) -> Detections:
 
 
 for _method in NETWORKS:
-    register_stage(_method, needs=partial(_needs, _method), suppresses=True)(_stage)
+    register_stage(_method, needs=partial(_needs, _method), suppresses=True, multiplies_scores=True)(_stage)
