@@ -1,17 +1,13 @@
-"""Naming splits, and dividing a set that has none."""
+"""Naming splits."""
 
-import hashlib
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
-from softer_iou.data.records import Dataset
 from softer_iou.errors import UserError
 
 WHOLE = "all"
 OUTSIDE = "other"
-VAL_SHARE = 0.2
 
 _USUAL = ("train", "val", "test", "trainval")
 _SPLIT_WORD = re.compile(
@@ -72,26 +68,3 @@ def choose_split(wanted: str | None, splits: Sequence[str], path: Path) -> str:
         if candidate and candidate in splits:
             return candidate
     raise UserError(f"{path} has no split {name!r}. Choose one with --split: {', '.join(splits)}.")
-
-
-def divide(dataset: Dataset) -> tuple[Dataset, Dataset]:
-    """(train, val), by a hash of the file names alone, so the same on every machine and in every format.
-
-    Roboflow's augmented copies of a photograph (`NAME.rf.HASH`) stay on one side.
-    """
-    keys = [
-        hashlib.sha256(image.path.stem.partition(".rf.")[0].encode(errors="replace")).digest()
-        for image in dataset.images
-    ]
-    # Images with and without objects are divided apart, so that even a tiny set has objects on both sides.
-    labelled = {key for key, image in zip(keys, dataset.images, strict=True) if len(image.boxes)}
-    if len(labelled) < 2:
-        raise UserError("Training needs at least two images with objects, as one is held out for validation.")
-    background = set(keys) - labelled
-    held_out = {
-        *sorted(labelled)[: max(1, round(VAL_SHARE * len(labelled)))],
-        *sorted(background)[: round(VAL_SHARE * len(background))],
-    }
-    train = dataset.subset(index for index, key in enumerate(keys) if key not in held_out)
-    val = dataset.subset(index for index, key in enumerate(keys) if key in held_out)
-    return replace(train, split="train"), replace(val, split="val")
