@@ -18,7 +18,6 @@ from softer_iou.evaluation.matching import IGNORED, Matches
 from softer_iou.evaluation.truth import Truth
 from softer_iou.postprocess import Detections, Pipeline
 from softer_iou.postprocess.learned.remover import NETWORKS, Remover, load_remover
-from softer_iou.postprocess.learned.scene import Scene
 
 logger = logging.getLogger(__name__)
 
@@ -98,9 +97,9 @@ def learn(
     total = 0.0
     for step, batch in zip(range(steps), _batches(candidates, np.random.default_rng(seed)), strict=False):
         optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min((step + 1) / 50, 1 - step / steps)
-        scene = Scene(batch, inputs)
+        scene = remover.scene(batch)
         logits = remover(scene)
-        hits, counted = label(scene.detections.replace(scores=_order(logits.detach())), bench.truth)
+        hits, counted = label(batch[scene.rows].replace(scores=_order(logits.detach())), bench.truth)
         loss = F.binary_cross_entropy_with_logits(logits, hits, counted, reduction="sum") / _ROWS_PER_STEP
         optimizer.zero_grad()
         loss.backward()

@@ -14,9 +14,9 @@ from softer_iou.cli import main
 from softer_iou.data import Dataset, ImageRecord, generate_scenes, load_dataset
 from softer_iou.evaluation import evaluate as ap
 from softer_iou.evaluation.truth import Truth
+from softer_iou.nn.removers.scene import MAX_CANDIDATES, NEIGHBOURS
 from softer_iou.postprocess.candidates_file import Candidates
 from softer_iou.postprocess.learned.remover import NETWORKS, Remover, load_remover
-from softer_iou.postprocess.learned.scene import MAX_CANDIDATES, NEIGHBOURS, Scene
 
 every_method = pytest.mark.parametrize("method", NETWORKS)
 EXTRAS = ("box_std", "pred_iou")
@@ -63,8 +63,8 @@ def piles(tmp_path_factory):
 
 
 def test_neighbours_are_the_most_telling_boxes_of_the_same_class():
-    found = Scene(crowd(150), ())
-    overlap, classes = box_iou(found.boxes, found.boxes), found.detections.classes
+    found = Remover("yesnet").scene(crowd(150))
+    overlap, classes = box_iou(found.boxes, found.boxes), crowd(150).classes[found.rows]
     for i in range(150):
         near = [j for j in range(150) if j != i and classes[j] == classes[i] and overlap[i, j] > 0.2]
         near.sort(key=lambda j: -overlap[i, j] * found.prior[j] ** 0.5)

@@ -1,1 +1,1 @@
-"""Duplicate removers that are learned: each rescores candidates so that one per object keeps a high score."""
+"""Stages that run a network with weights of its own, which `softer_iou.nn` defines."""

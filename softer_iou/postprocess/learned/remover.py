@@ -9,21 +9,11 @@ from torch import Tensor, nn
 
 from softer_iou.errors import UserError
 from softer_iou.files import atomic_write
+from softer_iou.nn.removers import NETWORKS, Scene
 from softer_iou.postprocess.detections import Detections
-from softer_iou.postprocess.learned.convnms import ConvNMS
-from softer_iou.postprocess.learned.gossipnet import GossipNet
-from softer_iou.postprocess.learned.relation import Relation
-from softer_iou.postprocess.learned.scene import Scene
-from softer_iou.postprocess.learned.yesnet import YesNet
 from softer_iou.postprocess.registry import register_stage
 
 VERSION = 1
-NETWORKS: dict[str, type[nn.Module]] = {
-    "relation": Relation,
-    "gossipnet": GossipNet,
-    "convnms": ConvNMS,
-    "yesnet": YesNet,
-}
 
 
 class Remover(nn.Module):
@@ -50,6 +40,12 @@ class Remover(nn.Module):
         )
         self.network = NETWORKS[method](inputs, *([feature_width] if feature_width else []))
 
+    def scene(self, d: Detections) -> Scene:
+        """What the network sees of `d`; its rows are `d[scene.rows]`."""
+        return Scene(
+            d.boxes, d.scores, d.classes, d.images, **{name: getattr(d, name) for name in self.inputs}
+        )
+
     def forward(self, scene: Scene) -> Tensor:
         """(n, THRESHOLDS) logits: the prior's, corrected by the network."""
         return scene.prior.logit(1e-3)[:, None] + self.network(scene) - 3
@@ -63,11 +59,11 @@ class Remover(nn.Module):
                 f"the remover learned on features of width {self.feature_width}, and these have "
                 f"{tuple(features.shape[1:])}: run learn-nms on this detector"
             )
-        seen = detections.replace(classes=torch.zeros_like(detections.classes)) if agnostic else detections
+        grouped = detections.replace(classes=torch.zeros_like(detections.classes)) if agnostic else detections
         order = detections.images.argsort(stable=True)
         rows, scores = [order[:0]], [torch.zeros(0)]
         for own in order.split(detections.images[order].unique_consecutive(return_counts=True)[1].tolist()):
-            if len((scene := Scene(seen[own], self.inputs)).rows):
+            if len((scene := self.scene(grouped[own])).rows):
                 rows.append(own[scene.rows])
                 with torch.autocast("cpu", enabled=False):
                     scores.append(self(scene).sigmoid().mean(1))

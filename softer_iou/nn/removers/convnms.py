@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from softer_iou import ops
-from softer_iou.postprocess.learned.scene import THRESHOLDS, Scene, own_width
+from softer_iou.nn.removers.scene import THRESHOLDS, Scene, own_width
 
 _GRID, _CELLS_PER_SIDE, _WIDTH = 11, 8, 64
 _NMS_THRESHOLDS = (0.3, 0.5, 0.7, 1.0)

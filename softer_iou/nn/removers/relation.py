@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from softer_iou.postprocess.learned.scene import THRESHOLDS, Scene, own_width
+from softer_iou.nn.removers.scene import THRESHOLDS, Scene, own_width
 
 _WIDTH, _HEADS, _GEOMETRY = 128, 16, 64
 
@@ -30,8 +30,8 @@ class Relation(nn.Module):
 
     def forward(self, scene: Scene) -> Tensor:
         x = self.rank(_waves(scene.rank[:, None], _WIDTH)) + self.own(scene.own)
-        if self.feature is not None and scene.detections.features is not None:
-            features = F.normalize(scene.detections.features.float().nan_to_num(), dim=1)
+        if self.feature is not None and scene.features is not None:
+            features = F.normalize(scene.features.nan_to_num(), dim=1)
             x = x + self.feature(F.dropout(features, 0.5, self.training))
         shift, ratio = scene.offsets.split(2, 2)
         geometry = torch.cat([shift.abs().clamp(min=1e-3).log(), ratio], 2)

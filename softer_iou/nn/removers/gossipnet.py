@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from softer_iou.postprocess.learned.scene import THRESHOLDS, Scene, own_width, pair_width
+from softer_iou.nn.removers.scene import THRESHOLDS, Scene, own_width, pair_width
 
 _STATE, _CODE, _BLOCKS = 128, 32, 4
 

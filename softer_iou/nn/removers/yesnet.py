@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_sequence
 
-from softer_iou.postprocess.learned.scene import THRESHOLDS, Scene, own_width, pair_width
+from softer_iou.nn.removers.scene import THRESHOLDS, Scene, own_width, pair_width
 
 _WIDTH = 64
 
