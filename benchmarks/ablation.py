@@ -158,11 +158,11 @@ def real_table(args: argparse.Namespace, folder: Path) -> str:
     from softer_iou.ablation.report import write_report
     from softer_iou.ablation.study import Options, run_study
     from softer_iou.data import load_dataset
-    from softer_iou.detectors.detectron2.hardware import prepare_process
     from softer_iou.detectors.detectron2.source import DetectorSource
     from softer_iou.evaluation import evaluate
     from softer_iou.evaluation.coco import CocoEvaluator
     from softer_iou.postprocess import Pipeline
+    from softer_iou.training.hardware import prepare_process
 
     prepare_process()
     whole = [load_dataset(args.data, split) for split in ("val", "test")]

@@ -13,11 +13,11 @@ from softer_iou.data import Dataset, load_dataset
 from softer_iou.detectors.detectron2 import jobs
 from softer_iou.detectors.detectron2.config import load_config
 from softer_iou.detectors.detectron2.detector import Detectron2Detector
-from softer_iou.detectors.detectron2.hardware import choose_device, choose_dtype, prepare_process
-from softer_iou.detectors.detectron2.run_folder import FINAL
-from softer_iou.detectors.detectron2.scoring import join_images, map_images
+from softer_iou.detectors.running import join_images, map_images
 from softer_iou.evaluation import compare, evaluate
 from softer_iou.postprocess import Detections
+from softer_iou.training.hardware import choose_device, choose_dtype, prepare_process
+from softer_iou.training.run_folder import FINAL
 
 PRECISION = "MODEL.SOFTER_IOU.PRECISION"
 
@@ -50,7 +50,7 @@ def main() -> None:
     args = parser.parse_args()
     prepare_process()
     cfg = load_config(args.run, [PRECISION, "auto"])
-    emulated = choose_dtype(cfg, choose_device(cfg)) != torch.bfloat16
+    emulated = choose_dtype("auto", choose_device(cfg.MODEL.DEVICE)) != torch.bfloat16
     names = Detectron2Detector.load(cfg, str(args.run / FINAL)).class_names
     dataset = load_dataset(args.data, args.split).with_classes(names)
 

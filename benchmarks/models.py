@@ -20,11 +20,13 @@ from softer_iou import Pipeline
 from softer_iou.data import generate_scenes, load_dataset, read_image
 from softer_iou.detectors.detectron2.config import load_config
 from softer_iou.detectors.detectron2.detector import Detectron2Detector
-from softer_iou.detectors.detectron2.hardware import autocast, choose_dtype, prepare_process
+from softer_iou.detectors.detectron2.jobs import ModelLosses
 from softer_iou.detectors.detectron2.model import build, load_backbone, load_detector, read_weights
-from softer_iou.detectors.detectron2.trainer import Trainer
+from softer_iou.detectors.detectron2.solver import Solver
 from softer_iou.detectors.detectron2.transforms import inference_input, training_input
 from softer_iou.detectors.with_branch import judge
+from softer_iou.training.hardware import autocast, choose_dtype, prepare_process
+from softer_iou.training.loop import Trainer
 
 # The config, the image's short edge, images per step, and candidates per image.
 MODELS = {"R18 recipe": ("r18_cpu", 320, 4, 250), "R50-FPN, 800 px": ("coco_r50_fpn_1x", 800, 1, 600)}
@@ -105,7 +107,8 @@ def _measure(name: str, device: torch.device, precision: str) -> dict[str, tuple
     refined = Pipeline(f"{default} | refine")
     times["Inference with `refine`"] = _timed(lambda: inference(refined), device), times["Inference"][1]
 
-    trainer, adamw = Trainer(cfg, ours, ()), cfg.MODEL.SOFTER_IOU.SOLVER.OPTIMIZER == "AdamW"
+    trainer = Trainer(ours.train(), ModelLosses(cfg, ours), Solver.from_config(cfg))
+    adamw = cfg.MODEL.SOFTER_IOU.SOLVER.OPTIMIZER == "AdamW"
     optimizer = torch.optim.AdamW(stock.parameters(), 1e-9) if adamw else build_optimizer(stock_cfg, stock)
 
     def stock_step() -> None:
@@ -127,7 +130,7 @@ def run(device_name: str = "cpu") -> str:
     """A Markdown table. bfloat16 is measured only where the processor computes in it."""
     prepare_process()
     device, rows, notes = torch.device(device_name), [], []
-    has_half = choose_dtype(load_config("r18_cpu"), device) == torch.bfloat16
+    has_half = choose_dtype("auto", device) == torch.bfloat16
     for name in MODELS:
         full, half = _measure(name, device, "float32"), _measure(name, device, "bfloat16") if has_half else {}
         for work, (ours, stock) in full.items():

@@ -38,8 +38,8 @@ def run(args: argparse.Namespace) -> int:
     if not has_model(args):
         inputs = Inputs.from_file(args.detections, args.data, args.tune_split, args.split)
     else:
-        from softer_iou.detectors.detectron2 import launch
         from softer_iou.detectors.detectron2.config import load_config
+        from softer_iou.training import launch
 
         def collect() -> Inputs:
             source, datasets = open_detector(args)
@@ -50,8 +50,8 @@ def run(args: argparse.Namespace) -> int:
 
         cfg = load_config(args.config or args.run)
         if args.num_gpus > 1 and not launch.is_launched():
-            return launch.spawn(run_or_exit, ("ablate", run, args), cfg, args.num_gpus)
-        if (collected := launch.run_in_group(cfg, collect)) is None:
+            return launch.spawn(run_or_exit, ("ablate", run, args), cfg.MODEL.DEVICE, args.num_gpus)
+        if (collected := launch.run_in_group(cfg.MODEL.DEVICE, collect)) is None:
             return 0  # the first process does the rest
         inputs = collected
     study = run_study(inputs, options)

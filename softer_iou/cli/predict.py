@@ -18,10 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from softer_iou.detectors.detectron2.hardware import prepare_process
     from softer_iou.inference.media import RESULTS, find_files, fresh_folder, predict_files
     from softer_iou.inference.predictor import Predictor
     from softer_iou.postprocess import load_plugin
+    from softer_iou.training.hardware import prepare_process
 
     for plugin in args.plugin:
         load_plugin(plugin)

@@ -52,11 +52,11 @@ def open_detector(args: argparse.Namespace) -> tuple["DetectorSource", list["Dat
     """The detector, and the one or two splits to run it on. Sets `args.data` if the run supplies it."""
     from softer_iou.ablation.splits import splits_for_detector, splits_for_file
     from softer_iou.detectors.detectron2.config import find_config, load_config
-    from softer_iou.detectors.detectron2.hardware import prepare_process
     from softer_iou.detectors.detectron2.source import DetectorSource
     from softer_iou.evaluation import max_detections
     from softer_iou.evaluation.results import read_candidates
     from softer_iou.inference.iou_net import StandaloneSource
+    from softer_iou.training.hardware import prepare_process
 
     prepare_process()
     config = find_config(args.config or args.run)

@@ -31,10 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from softer_iou.detectors.detectron2 import jobs, launch, run_folder
+    from softer_iou.detectors.detectron2 import jobs, run_folder
     from softer_iou.detectors.detectron2.config import find_config, load_config
-    from softer_iou.detectors.detectron2.hardware import prepare_process
     from softer_iou.postprocess import load_plugin
+    from softer_iou.training import launch
+    from softer_iou.training.hardware import prepare_process
 
     if args.eval_only and args.freeze_detector:
         raise UserError("--freeze-detector trains, and --eval-only does not: give one of them")
@@ -56,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     overrides = args.overrides + [word for pair in flags.items() if pair[1] for word in pair]
     cfg = load_config(config, overrides, training=not args.eval_only, freeze_detector=args.freeze_detector)
     if args.num_gpus > 1 and not launch.is_launched():
-        return launch.spawn(run_or_exit, ("train", run, args), cfg, args.num_gpus)
+        return launch.spawn(run_or_exit, ("train", run, args), cfg.MODEL.DEVICE, args.num_gpus)
 
     if args.eval_only:
         named = "MODEL.WEIGHTS" in overrides and not args.resume
@@ -65,5 +66,5 @@ def run(args: argparse.Namespace) -> int:
     else:
         job = partial(jobs.train, cfg, args.resume, args.split)
     prepare_process()
-    launch.run_in_group(cfg, job)
+    launch.run_in_group(cfg.MODEL.DEVICE, job)
     return 0

@@ -93,11 +93,14 @@ class MapSource(Protocol):
     def feature_maps(self, image: InputImage) -> FeatureMaps: ...
 
 
-def detect(detector: Detector, records: Sequence[ImageRecord]) -> Iterator[Output]:
-    """Each image's output, in order, with a progress bar. Images are decoded ahead, in threads."""
+def detect(detector: Detector, records: Sequence[ImageRecord], white_level: int = 65535) -> Iterator[Output]:
+    """Each image's output, in order, with a progress bar. Images are decoded ahead, in threads.
+
+    `white_level` is the value of a 16-bit image that becomes white.
+    """
 
     def load(record: ImageRecord) -> InputImage:
-        return InputImage(read_image(record.path, record.apply_exif), record.path)
+        return InputImage(read_image(record.path, record.apply_exif, white_level), record.path)
 
     with progress_bar() as bar:
         task = bar.add_task("detecting", total=len(records), note="")

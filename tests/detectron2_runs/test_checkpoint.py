@@ -7,9 +7,9 @@ import torch
 from running import evaluate, metrics, results, same_weights, weights
 
 from softer_iou import UserError
-from softer_iou.detectors.detectron2.checkpoint import read_checkpoint
 from softer_iou.detectors.detectron2.config import load_config
 from softer_iou.detectors.detectron2.model import build, load_backbone, read_weights
+from softer_iou.training.checkpoint import read_checkpoint
 
 
 class MakesAFolder:

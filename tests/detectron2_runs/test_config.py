@@ -7,7 +7,7 @@ from running import train
 from softer_iou import UserError
 from softer_iou.detectors.detectron2.config import SHIPPED, load_config, raise_detection_cap
 from softer_iou.detectors.detectron2.model import build
-from softer_iou.detectors.detectron2.solver import lr_factor
+from softer_iou.detectors.detectron2.solver import Solver
 from softer_iou.modeling.config import pipeline_spec
 
 ZOO = Path(detectron2.__file__).parent / "model_zoo" / "configs"
@@ -112,7 +112,7 @@ def test_schedules_are_detectron2s(name):
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1.0)
     scheduler = build_lr_scheduler(cfg, optimizer)
     for iteration in range(39):
-        assert lr_factor(cfg, iteration) == pytest.approx(optimizer.param_groups[0]["lr"])
+        assert Solver.from_config(cfg).factor(iteration) == pytest.approx(optimizer.param_groups[0]["lr"])
         optimizer.step()
         scheduler.step()
 

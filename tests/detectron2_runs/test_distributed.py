@@ -13,7 +13,7 @@ from running import results, same_weights, train_arguments
 # Saves each rank's weights and batches' object counts.
 SPY = """
 import os, torch
-from softer_iou.detectors.detectron2.trainer import Trainer
+from softer_iou.training.loop import Trainer
 
 step, counts, RANK = Trainer.step, [], os.environ.get("RANK")
 

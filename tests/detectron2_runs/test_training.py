@@ -11,7 +11,7 @@ import torch
 from running import evaluate, metrics, results, same_weights, train, train_arguments, weights
 
 from softer_iou.cli import main
-from softer_iou.detectors.detectron2.trainer import Trainer
+from softer_iou.training.loop import Trainer
 
 EVERY_TWO = ["SOLVER.CHECKPOINT_PERIOD", 2, "MODEL.DEVICE", "cpu"]
 

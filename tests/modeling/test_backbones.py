@@ -6,11 +6,11 @@ import torch
 from detectron2.layers import FrozenBatchNorm2d
 from detectron2.modeling import build_backbone
 
-from softer_iou.detectors.detectron2.checkpoint import Checkpoint
 from softer_iou.detectors.detectron2.config import load_config
 from softer_iou.detectors.detectron2.model import build, load_backbone
 from softer_iou.modeling import imagenet
 from softer_iou.modeling.fast_conv import FastConv2d, use_fast_convs
+from softer_iou.training.checkpoint import Checkpoint
 
 
 def scramble_norms(model):

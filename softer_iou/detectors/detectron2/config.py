@@ -1,7 +1,7 @@
 """Reading a config, ours or a stock Detectron2 one, without running code from it."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -10,6 +10,7 @@ from detectron2.config import CfgNode, get_cfg
 
 from softer_iou.errors import UserError
 from softer_iou.modeling.config import CONFIG_VERSION, add_softer_iou_config
+from softer_iou.training.run_folder import flatten
 
 SHIPPED = Path(__file__).parents[2] / "configs"
 
@@ -98,15 +99,6 @@ def _read(path: Path) -> dict[str, Any]:
         ) from error
     except (yaml.YAMLError, UnicodeDecodeError, TypeError, AttributeError, RecursionError) as error:
         raise UserError(f"{path} is not a UTF-8 YAML config: {error}") from error
-
-
-def flatten(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every setting as (dotted key, value)."""
-    for key, value in node.items():
-        if isinstance(value, dict):
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def set_value(cfg: CfgNode, key: str, value: Any) -> None:

@@ -11,8 +11,6 @@ from detectron2.modeling import detector_postprocess
 from detectron2.structures import ImageList, Instances
 from torch import Tensor
 
-from softer_iou.detectors.detectron2.config import flatten
-from softer_iou.detectors.detectron2.hardware import autocast, choose_dtype
 from softer_iou.detectors.detectron2.model import (
     Model,
     build,
@@ -32,6 +30,8 @@ from softer_iou.nn.weights import weights_digest
 from softer_iou.ops.geometry import clip
 from softer_iou.postprocess import Detections
 from softer_iou.postprocess.branch_context import FeatureMaps
+from softer_iou.training.hardware import autocast, choose_dtype
+from softer_iou.training.run_folder import flatten
 
 # Settings that act after the candidates, or in training only.
 _NOT_SHAPING = (
@@ -53,7 +53,7 @@ class Detectron2Detector:
         self.cfg, self.model, self.class_names = cfg, model.eval(), tuple(class_names)
         self.heads = model if isinstance(model, SofterRetinaNet) else model.roi_heads
         self.device = next(model.parameters()).device
-        self.dtype = choose_dtype(cfg, self.device)
+        self.dtype = choose_dtype(cfg.MODEL.SOFTER_IOU.PRECISION, self.device)
         self.fields: frozenset[str] = self.heads.available & {"box_std", "features"}
 
     @classmethod

@@ -1,6 +1,7 @@
 """The two jobs of `softer-iou train`: training a run, and scoring a trained model."""
 
 import logging
+import os
 import secrets
 from pathlib import Path
 from typing import Any
@@ -8,17 +9,17 @@ from typing import Any
 import torch
 from detectron2.config import CfgNode
 from detectron2.utils import comm
+from detectron2.utils.events import EventStorage
 
 from softer_iou.data import Dataset
-from softer_iou.detectors.detectron2 import run_folder
 from softer_iou.detectors.detectron2.batches import training_batches
 from softer_iou.detectors.detectron2.catalog import check_labels, scoring_sets, training_sets
-from softer_iou.detectors.detectron2.checkpoint import Checkpoint, read_checkpoint
 from softer_iou.detectors.detectron2.config import raise_detection_cap
 from softer_iou.detectors.detectron2.detector import Detectron2Detector
 from softer_iou.detectors.detectron2.model import (
     Model,
     build,
+    freeze_detector,
     is_backbone_only,
     load_backbone,
     load_detector,
@@ -26,13 +27,17 @@ from softer_iou.detectors.detectron2.model import (
     stored_class_count,
 )
 from softer_iou.detectors.detectron2.scoring import score
-from softer_iou.detectors.detectron2.solver import lr_factor
-from softer_iou.detectors.detectron2.trainer import Trainer
+from softer_iou.detectors.detectron2.solver import Solver
+from softer_iou.detectors.detectron2.transforms import Input
 from softer_iou.errors import UserError
 from softer_iou.evaluation import max_detections
 from softer_iou.modeling.config import class_head
 from softer_iou.modeling.fast_conv import use_fast_convs
 from softer_iou.progress import logging_to
+from softer_iou.training import launch, run_folder
+from softer_iou.training.checkpoint import Checkpoint, read_checkpoint
+from softer_iou.training.hardware import autocast, choose_dtype
+from softer_iou.training.loop import Losses, Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +46,8 @@ def train(cfg: CfgNode, resume: bool = False, split: str | None = None) -> dict[
     """Train into `cfg.OUTPUT_DIR`, then score. Everything that can be checked is checked before a write."""
     cfg, folder = cfg.clone(), Path(cfg.OUTPUT_DIR)
     saved = run_folder.resume_point(folder, resume)
-    lr_factor(cfg, 0)
+    _make_local_group()
+    Solver.from_config(cfg).decay(0)
     dataset, to_score = training_sets(cfg, split)
     check_labels(cfg, dataset)
     raise_detection_cap(cfg, max(map(max_detections, [dataset, *to_score])))
@@ -55,18 +61,19 @@ def train(cfg: CfgNode, resume: bool = False, split: str | None = None) -> dict[
             f"{saved} was not saved by softer-iou: start from it with --weights and another --output"
         )
     if cfg.SEED < 0:
-        cfg.SEED = state["seed"] if state else comm.all_gather(secrets.randbelow(2**31))[0]
+        cfg.SEED = state["seed"] if state else launch.gather(secrets.randbelow(2**31))[0]
     model, class_names = _starting_model(cfg, start, dataset, resumed=bool(saved))
     to_score = [each.with_classes(class_names) for each in to_score]
     # Rounding matters in a frozen detector's results, and not to the heads that learn on its features.
     sped_up = cfg.MODEL.SOFTER_IOU.FREEZE_DETECTOR and not cfg.MODEL.SOFTER_IOU.FAST_CONV
     if sped_up:
         use_fast_convs(model)
-    trainer = Trainer(cfg, model, class_names, state)
-    if trainer.steps > cfg.SOLVER.MAX_ITER:
-        raise UserError(
-            f"the run has made {trainer.steps} steps, more than SOLVER.MAX_ITER {cfg.SOLVER.MAX_ITER}"
-        )
+    if cfg.MODEL.SOFTER_IOU.FREEZE_DETECTOR:
+        freeze_detector(model)
+    losses = ModelLosses(cfg, model)
+    trainer = Trainer(model, losses, Solver.from_config(cfg), folder, class_names)
+    if state:
+        trainer.restore(state)
     batches = training_batches(cfg, dataset.with_classes(class_names).images, trainer.steps)
 
     def metrics() -> dict[str, Any]:
@@ -79,29 +86,54 @@ def train(cfg: CfgNode, resume: bool = False, split: str | None = None) -> dict[
     def figures() -> dict[str, float]:
         return {f"bbox/{key}": value for key, value in metrics().items() if isinstance(value, float)}
 
-    comm.synchronize()  # every process has seen the folder as it was
-    if comm.is_main_process():
-        run_folder.remove_partial_files(folder)
-        run_folder.record_config(folder, cfg, trainer.steps)
+    launch.gather(None)  # every process has seen the folder as it was
+    if launch.is_first():
+        run_folder.record_config(folder, cfg.dump(), trainer.steps)
     with logging_to(folder):
         logger.info(
             "Training on %s in %s: %d images, %d classes, steps %d to %d, into %s",
             *(
                 trainer.device,
-                str(trainer.dtype).removeprefix("torch."),
+                str(losses.dtype).removeprefix("torch."),
                 len(dataset.images),
                 len(class_names),
             ),
             *(trainer.steps, cfg.SOLVER.MAX_ITER, folder),
         )
-        trainer.train(batches, figures)
+        trainer.run(batches, figures)
         return metrics()
+
+
+class ModelLosses:
+    """A model's losses on a batch, in the configured precision, with the figures that Detectron2 notes."""
+
+    def __init__(self, cfg: CfgNode, model: Model) -> None:
+        precision = cfg.MODEL.SOFTER_IOU.PRECISION
+        if cfg.SOLVER.AMP.ENABLED and precision == "float32" and not cfg.MODEL.SOFTER_IOU.FREEZE_DETECTOR:
+            precision = "auto"
+        self.model, self.dtype = model, choose_dtype(precision, model.device)
+
+    def __call__(self, batch: list[Input]) -> Losses:
+        with EventStorage() as storage, autocast(self.model.device, self.dtype):
+            losses = self.model(batch)
+        return losses | {name: value for name, (value, _step) in storage.latest().items()}
+
+
+def _make_local_group() -> None:
+    """Tell Detectron2 which launched processes share this machine, for plugins that ask it."""
+    if launch.world_size() > 1:
+        per_machine = int(os.environ["LOCAL_WORLD_SIZE"])
+        if hasattr(comm, "create_local_process_group"):  # Detectron2's main branch
+            comm.create_local_process_group(per_machine)
+        else:
+            comm._LOCAL_PROCESS_GROUP = torch.distributed.new_subgroups(per_machine)[0]
 
 
 def evaluate_only(
     cfg: CfgNode, weights: str, split: str | None = None, trained_on: str = ""
 ) -> dict[str, Any]:
     """Score `weights`, writing under `cfg.OUTPUT_DIR/inference` and nowhere else."""
+    _make_local_group()
     cfg, datasets = cfg.clone(), scoring_sets(cfg, split, trained_on)
     raise_detection_cap(cfg, max(map(max_detections, datasets)))
     detector = Detectron2Detector.load(cfg, weights, datasets[0].class_names)

@@ -1,20 +1,23 @@
 """Building a model and loading weights into it, strictly."""
 
 import re
+import warnings
 from collections.abc import Collection
+from pathlib import Path
 from typing import TypeAlias
 
 from detectron2.checkpoint.c2_model_loading import convert_c2_detectron_names
 from detectron2.config import CfgNode
 from detectron2.modeling import GeneralizedRCNN, RetinaNet, build_model
+from detectron2.utils.file_io import PathManager
 from torch import Tensor, nn
 
-from softer_iou.detectors.detectron2.checkpoint import Checkpoint, read_checkpoint
-from softer_iou.detectors.detectron2.hardware import choose_device
 from softer_iou.errors import UserError
 from softer_iou.modeling import imagenet
 from softer_iou.modeling.config import class_head
 from softer_iou.modeling.fast_conv import use_fast_convs
+from softer_iou.training.checkpoint import Checkpoint, read_checkpoint
+from softer_iou.training.hardware import choose_device
 
 NEW_HEADS = re.compile(r"(^|\.)(iou_branch|box_predictor\.variance)\.")
 _PER_CLASS = re.compile(r"\.(cls_score|bbox_pred|variance|class_\w+|mask_head\.predictor)\.|corner_deltas")
@@ -29,8 +32,9 @@ State = dict[str, Tensor]
 
 def build(cfg: CfgNode) -> Model:
     """The configured model with fresh weights, on the configured device."""
+    warnings.filterwarnings("ignore", "torch.meshgrid", UserWarning)  # from Detectron2's anchors
     cfg = cfg.clone()
-    cfg.MODEL.DEVICE = str(choose_device(cfg))
+    cfg.MODEL.DEVICE = str(choose_device(cfg.MODEL.DEVICE))
     model = build_model(cfg)
     if cfg.MODEL.SOFTER_IOU.FAST_CONV:
         use_fast_convs(model)
@@ -41,7 +45,8 @@ def read_weights(location: str) -> Checkpoint:
     """A detector's weights, or ImageNet weights under the names of Detectron2's `ResNet`."""
     if location.startswith(imagenet.PREFIX):
         return Checkpoint(imagenet.resnet_weights(location.removeprefix(imagenet.PREFIX)))
-    checkpoint = read_checkpoint(location)
+    PathManager.set_logging(False)  # its telemetry prints a traceback
+    checkpoint = read_checkpoint(Path(PathManager.get_local_path(location)))
     if checkpoint.caffe2_names:
         checkpoint.model = convert_c2_detectron_names(checkpoint.model)[0]
     return checkpoint
@@ -118,12 +123,9 @@ def _load(module: nn.Module, state: State, source: str, optional: Collection[str
 
 
 def freeze_detector(model: Model) -> None:
-    """Train only the added heads. Call it after `model.train()`, since it also stills the batch norms."""
+    """Train only the added heads."""
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(bool(NEW_HEADS.search(name)))
-    for module in model.modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm):
-            module.eval()
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError(
             "with the detector frozen and both branches switched off, there is nothing to train: add "

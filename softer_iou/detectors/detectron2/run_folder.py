@@ -1,62 +1,12 @@
-"""A run's folder: its config and its checkpoints. Nothing in it is ever destroyed."""
+"""Finding the weights and the dataset that belong to a run's config."""
 
-import logging
 from pathlib import Path
 
-import yaml
 from detectron2.config import CfgNode
 
-from softer_iou.detectors.detectron2.config import flatten, load_config
+from softer_iou.detectors.detectron2.config import load_config
 from softer_iou.errors import UserError
-from softer_iou.files import write_text
-
-logger = logging.getLogger(__name__)
-
-FINAL = "model_final.pth"
-
-
-def checkpoint_path(folder: Path, steps: int) -> Path:
-    return folder / f"model_{steps:07d}.pth"
-
-
-def _checkpoints(folder: Path) -> list[Path]:
-    return sorted(folder.glob(f"model_{'[0-9]' * 7}.pth"))
-
-
-def resume_point(folder: Path, resume: bool) -> Path | None:
-    """The checkpoint to continue from, or None to start afresh where that harms no earlier run."""
-    checkpoints = _checkpoints(folder)
-    if not resume and ((folder / "config.yaml").exists() or any(folder.glob("*.pth"))):
-        raise UserError(
-            f"{folder} already holds a run: continue it with --resume, or choose another --output"
-        )
-    if not checkpoints and (folder / FINAL).exists():
-        raise UserError(
-            f"{folder} has final weights and no checkpoint to resume from: start from them with "
-            f"--weights {folder / FINAL} and another --output"
-        )
-    return checkpoints[-1] if checkpoints else None
-
-
-def record_config(folder: Path, cfg: CfgNode, start: int) -> None:
-    """Write `config.yaml`. If it differs from the one there, list the changes and keep the old one."""
-    path, text = folder / "config.yaml", cfg.dump()
-    if path.exists():
-        previous = path.read_text(encoding="utf-8")
-        old, new = (dict(flatten(yaml.safe_load(t))) for t in (previous, text))
-        changes = [f"{key}: {old.get(key)} -> {value}" for key, value in new.items() if old.get(key) != value]
-        if not changes:
-            return
-        logger.warning("Settings that changed since the last start: %s", "; ".join(changes))
-        if not (kept := folder / f"config_until_{start:07d}.yaml").exists():
-            write_text(kept, previous)
-    write_text(path, text)
-
-
-def remove_partial_files(folder: Path) -> None:
-    """Free the space of saves that were cut short."""
-    for path in folder.glob(".model_*.partial"):
-        path.unlink()
+from softer_iou.training.run_folder import FINAL, last_checkpoint
 
 
 def trained_weights(config_path: Path, cfg: CfgNode, from_output: bool = False) -> str:
@@ -68,7 +18,7 @@ def trained_weights(config_path: Path, cfg: CfgNode, from_output: bool = False) 
         folder = Path(cfg.OUTPUT_DIR) if from_output else config_path.parent
         if (folder / FINAL).is_file():
             return str(folder / FINAL)
-        if from_output or _checkpoints(folder):
+        if from_output or last_checkpoint(folder):
             raise UserError(f"{folder} has no {FINAL}: finish the run with --resume, or give --weights FILE")
     if not cfg.MODEL.WEIGHTS:
         raise UserError("no trained weights were named: give --weights FILE")

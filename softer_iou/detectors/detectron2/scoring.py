@@ -2,37 +2,21 @@
 
 import json
 import logging
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
-
-from detectron2.utils import comm
+from typing import Any
 
 from softer_iou.data import Dataset
-from softer_iou.detectors import Detector, Output, detect
+from softer_iou.detectors import Output
 from softer_iou.detectors.detectron2.detector import Detectron2Detector
 from softer_iou.detectors.detectron2.masks import encode_shapes, score_shapes
+from softer_iou.detectors.running import join_images, map_images
 from softer_iou.evaluation import evaluate, print_metrics, write_results
 from softer_iou.files import write_text
 from softer_iou.modeling.config import stock_pipeline_spec
 from softer_iou.postprocess import Detections, Pipeline
+from softer_iou.training import launch
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-
-def map_images(detector: Detector, dataset: Dataset, function: Callable[[Output], T]) -> list[T]:
-    """`function` of every image's output, in the dataset's order. The processes share the work."""
-    rank, processes = comm.get_rank(), comm.get_world_size()
-    outputs = detect(detector, dataset.images[rank::processes])
-    shares = comm.all_gather([function(output) for output in outputs])
-    return [shares[i % processes][i // processes] for i in range(len(dataset.images))]
-
-
-def join_images(per_image: list[Detections]) -> Detections:
-    """One container in which `images` is each part's place in the list."""
-    return Detections.cat([part.replace(images=part.images + index) for index, part in enumerate(per_image)])
 
 
 def score(detector: Detectron2Detector, dataset: Dataset, folder: Path) -> dict[str, Any]:
@@ -52,7 +36,7 @@ def score(detector: Detectron2Detector, dataset: Dataset, folder: Path) -> dict[
 
     logger.info("Scoring %d images of %s with: %s", len(dataset.images), dataset.split, pipeline)
     results = map_images(detector.with_branch(), dataset, finish)
-    if not comm.is_main_process():
+    if not launch.is_first():
         return {}
     final, plain, shapes = (list(column) for column in zip(*results, strict=True))
     detections = join_images(final)

@@ -1,77 +1,92 @@
-"""The optimizer, and the learning rate as a function of the iteration."""
+"""A config's `SOLVER` as a schedule for the training loop."""
 
 import math
 from bisect import bisect_right
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode
 from detectron2.solver import get_default_optimizer_params
-from torch import nn
+from torch import Tensor, nn
 
-from softer_iou.detectors.detectron2.model import Model, pretrained_part
+from softer_iou.detectors.detectron2.model import pretrained_part
 from softer_iou.errors import UserError
+from softer_iou.training.settings import Schedule
 
 
-def build_optimizer(cfg: CfgNode, model: Model) -> torch.optim.Optimizer:
-    """Detectron2's parameter groups, with rates of their own for the ImageNet layers and the IoU branch.
+@dataclass(frozen=True)
+class Solver(Schedule):
+    """Detectron2's optimizer, schedules and clipping, beside AdamW and a linear decay."""
 
-    Each group keeps its `base_lr`.
-    """
-    solver, ours = cfg.SOLVER, cfg.MODEL.SOFTER_IOU.SOLVER
-    factors = dict.fromkeys(pretrained_part(model).parameters(), ours.BACKBONE_LR_FACTOR)
-    factors |= {p: ours.IOU_LR_FACTOR for name, p in model.named_parameters() if "iou_branch." in name}
-    stock_groups = get_default_optimizer_params(
-        model, solver.BASE_LR, solver.WEIGHT_DECAY, solver.WEIGHT_DECAY_NORM, solver.BIAS_LR_FACTOR,
-        solver.WEIGHT_DECAY_BIAS,
-    )  # fmt: skip
-    groups: list[dict[str, Any]] = []
-    for group in stock_groups:
-        for factor in sorted({1.0, *factors.values()}):
-            if parameters := [p for p in group["params"] if factors.get(p, 1.0) == factor]:
-                groups.append(group | {"params": parameters, "base_lr": group["lr"] * factor})
-    if ours.OPTIMIZER == "SGD":
-        return torch.optim.SGD(groups, momentum=solver.MOMENTUM, nesterov=solver.NESTEROV, fused=True)
-    if ours.OPTIMIZER == "AdamW":
-        return torch.optim.AdamW(groups, fused=True)
-    raise UserError(f"MODEL.SOFTER_IOU.SOLVER.OPTIMIZER is {ours.OPTIMIZER!r}; choose from SGD, AdamW")
+    RATE_NAME = "SOLVER.BASE_LR"
 
+    cfg: CfgNode = field(kw_only=True)
 
-def lr_factor(cfg: CfgNode, iteration: int) -> float:
-    """The share of the base rate at `iteration`: Detectron2's two schedules, or constant and then linear."""
-    solver = cfg.SOLVER
-    warmup = min(solver.WARMUP_ITERS, solver.MAX_ITER)
-    if iteration >= warmup:
-        return _decay(cfg, iteration)
-    progress = iteration / warmup if solver.WARMUP_METHOD == "linear" else 0.0
-    return solver.WARMUP_FACTOR * (1 - progress) + _decay(cfg, min(warmup, solver.MAX_ITER - 1)) * progress
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> "Solver":
+        solver, added = cfg.SOLVER, cfg.MODEL.SOFTER_IOU.SOLVER
+        return cls(
+            steps=solver.MAX_ITER,
+            learning_rate=solver.BASE_LR,
+            weight_decay=solver.WEIGHT_DECAY,
+            warmup_steps=min(solver.WARMUP_ITERS, solver.MAX_ITER),
+            decay_from=added.DECAY_FROM,
+            clip_norm=added.CLIP_NORM,
+            seed=cfg.SEED,
+            checkpoint_period=solver.CHECKPOINT_PERIOD,
+            evaluation_period=cfg.TEST.EVAL_PERIOD,
+            cfg=cfg,
+        )
 
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        """Detectron2's parameter groups, with their own rates for the ImageNet layers and the IoU branch."""
+        solver, added = self.cfg.SOLVER, self.cfg.MODEL.SOFTER_IOU.SOLVER
+        factors = dict.fromkeys(pretrained_part(model).parameters(), added.BACKBONE_LR_FACTOR)
+        factors |= {p: added.IOU_LR_FACTOR for name, p in model.named_parameters() if "iou_branch." in name}
+        stock_groups = get_default_optimizer_params(
+            model, self.learning_rate, self.weight_decay, solver.WEIGHT_DECAY_NORM, solver.BIAS_LR_FACTOR,
+            solver.WEIGHT_DECAY_BIAS,
+        )  # fmt: skip
+        groups: list[dict[str, Any]] = []
+        for group in stock_groups:
+            for factor in sorted({1.0, *factors.values()}):
+                if parameters := [p for p in group["params"] if factors.get(p, 1.0) == factor]:
+                    groups.append(group | {"params": parameters, "lr": group["lr"] * factor})
+        if added.OPTIMIZER == "SGD":
+            return torch.optim.SGD(groups, momentum=solver.MOMENTUM, nesterov=solver.NESTEROV, fused=True)
+        if added.OPTIMIZER == "AdamW":
+            return torch.optim.AdamW(groups, fused=True)
+        raise UserError(f"MODEL.SOFTER_IOU.SOLVER.OPTIMIZER is {added.OPTIMIZER!r}; choose from SGD, AdamW")
 
-def _decay(cfg: CfgNode, iteration: int) -> float:
-    solver = cfg.SOLVER
-    name, progress = solver.LR_SCHEDULER_NAME, iteration / solver.MAX_ITER
-    if name == "WarmupMultiStepLR":
-        return solver.GAMMA ** bisect_right(solver.STEPS, iteration)
-    if name == "WarmupCosineLR":
-        end = solver.get("BASE_LR_END", 0.0) / solver.BASE_LR
-        return end + (1 - end) * (1 + math.cos(math.pi * progress)) / 2
-    if name == "WarmupLinearLR":
-        return min(1.0, (1 - progress) / max(1 - cfg.MODEL.SOFTER_IOU.SOLVER.DECAY_FROM, 1e-9))
-    raise UserError(
-        f"SOLVER.LR_SCHEDULER_NAME is {name!r}; choose from WarmupMultiStepLR, WarmupCosineLR, WarmupLinearLR"
-    )
+    def factor(self, step: int) -> float:
+        solver, warmup = self.cfg.SOLVER, self.warmup_steps
+        if step >= warmup:
+            return self.decay(step)
+        progress = step / warmup if solver.WARMUP_METHOD == "linear" else 0.0
+        return solver.WARMUP_FACTOR * (1 - progress) + self.decay(min(warmup, self.steps - 1)) * progress
 
+    def decay(self, step: int) -> float:
+        solver = self.cfg.SOLVER
+        name = solver.LR_SCHEDULER_NAME
+        if name == "WarmupMultiStepLR":
+            return solver.GAMMA ** bisect_right(solver.STEPS, step)
+        if name == "WarmupCosineLR":
+            end = solver.get("BASE_LR_END", 0.0) / solver.BASE_LR
+            return end + (1 - end) * (1 + math.cos(math.pi * step / self.steps)) / 2
+        if name == "WarmupLinearLR":
+            return super().decay(step)
+        raise UserError(
+            f"SOLVER.LR_SCHEDULER_NAME is {name!r}; choose from WarmupMultiStepLR, WarmupCosineLR, "
+            "WarmupLinearLR"
+        )
 
-def clip_gradients(cfg: CfgNode, parameters: list[nn.Parameter]) -> torch.Tensor:
-    """Apply Detectron2's per-tensor clipping if it is on, then ours. Returns the whole norm before ours."""
-    stock = cfg.SOLVER.CLIP_GRADIENTS
-    if stock.ENABLED and stock.CLIP_TYPE == "value":
-        nn.utils.clip_grad_value_(parameters, stock.CLIP_VALUE)
-    elif stock.ENABLED:
-        for parameter in parameters:
-            nn.utils.clip_grad_norm_(parameter, stock.CLIP_VALUE, stock.NORM_TYPE)
-    limit = cfg.MODEL.SOFTER_IOU.SOLVER.CLIP_NORM
-    norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None], foreach=True)
-    if 0 < limit < norm:
-        nn.utils.clip_grads_with_norm_(parameters, limit, norm, foreach=True)
-    return norm
+    def clip(self, parameters: list[nn.Parameter]) -> Tensor:
+        """Detectron2's clipping of each tensor if it is on, and then that of the whole norm."""
+        stock = self.cfg.SOLVER.CLIP_GRADIENTS
+        if stock.ENABLED and stock.CLIP_TYPE == "value":
+            nn.utils.clip_grad_value_(parameters, stock.CLIP_VALUE)
+        elif stock.ENABLED:
+            for parameter in parameters:
+                nn.utils.clip_grad_norm_(parameter, stock.CLIP_VALUE, stock.NORM_TYPE)
+        return super().clip(parameters)

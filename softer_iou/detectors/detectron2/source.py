@@ -13,7 +13,7 @@ from softer_iou.detectors import Detector, Output, detect
 from softer_iou.detectors.detectron2.config import find_config, load_config, raise_detection_cap
 from softer_iou.detectors.detectron2.detector import Detectron2Detector
 from softer_iou.detectors.detectron2.run_folder import trained_weights
-from softer_iou.detectors.detectron2.scoring import map_images
+from softer_iou.detectors.running import map_images
 
 logger = logging.getLogger(__name__)
 

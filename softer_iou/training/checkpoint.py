@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from detectron2.utils.file_io import PathManager
 from torch import Tensor
 
 from softer_iou.errors import UserError
@@ -55,26 +54,24 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         file.write(buffer.getbuffer())
 
 
-def read_checkpoint(location: str | Path) -> Checkpoint:
-    """Read a file, a URL or a `detectron2://` name."""
-    PathManager.set_logging(False)
-    path = Path(PathManager.get_local_path(str(location)))
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Read a checkpoint onto the CPU."""
     if not path.is_file():
-        raise UserError(f"no weights at {location}")
+        raise UserError(f"no weights at {path}")
     try:
         data = _read_pickle(path) if path.suffix == ".pkl" else _read_torch(path)
     except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, LookupError, OSError) as error:
         raise UserError(
-            f"{location} is damaged, or holds more than tensors and plain values and so is not safe to load"
+            f"{path} is damaged, or holds more than tensors and plain values and so is not safe to load"
         ) from error
     if not isinstance(data, dict):
-        raise UserError(f"{location} holds a {type(data).__name__}, not a checkpoint")
+        raise UserError(f"{path} holds a {type(data).__name__}, not a checkpoint")
     about = data.get("softer_iou", {})
     if about.get("version", 0) > FORMAT_VERSION:
-        raise UserError(f"{location} was written by a newer softer-iou: upgrade to read it")
+        raise UserError(f"{path} was written by a newer softer-iou: upgrade to read it")
     state = data.get("model", data.get("blobs", data))
     if not isinstance(state, dict):
-        raise UserError(f"{location} holds no state dict")
+        raise UserError(f"{path} holds no state dict")
     tensors = {k: torch.as_tensor(v) for k, v in state.items() if isinstance(v, Tensor | np.ndarray)}
     caffe2 = path.suffix == ".pkl" and "__author__" not in data
     return Checkpoint(

@@ -7,22 +7,23 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from detectron2.config import CfgNode
-from detectron2.utils import comm
-from torch.distributed.launcher import LaunchConfig, elastic_launch
 
-from softer_iou.detectors.detectron2.hardware import choose_device
 from softer_iou.errors import UserError
+from softer_iou.training.hardware import choose_device
 
 T = TypeVar("T")
 
 
-def spawn(main: Callable[..., None], arguments: tuple[Any, ...], cfg: CfgNode, processes: int) -> int:
-    """Run `main(*arguments)` on this machine as `torchrun` would, and return the exit status."""
+def spawn(main: Callable[..., None], arguments: tuple[Any, ...], device: str, processes: int) -> int:
+    """Run `main(*arguments)` on this machine as `torchrun` would, and return the exit status.
+
+    `device` is the name that `choose_device` takes.
+    """
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher import LaunchConfig, elastic_launch
 
-    if choose_device(cfg).type == "cuda" and processes > torch.cuda.device_count():
+    if choose_device(device).type == "cuda" and processes > torch.cuda.device_count():
         raise UserError(f"--num-gpus is {processes}, and torch finds {torch.cuda.device_count()}")
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // processes)))
     config = LaunchConfig(
@@ -43,24 +44,42 @@ def is_launched() -> bool:
     return "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
-def run_in_group(cfg: CfgNode, job: Callable[[], T]) -> T | None:
+def run_in_group(device: str, job: Callable[[], T]) -> T | None:
     """Run `job` as one of the launched processes, or alone. Only the first process gets its result."""
     if not is_launched():
         return job()
-    on_gpu = choose_device(cfg).type == "cuda"
+    on_gpu = choose_device(device).type == "cuda"
     if on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if on_gpu else "gloo")
-    per_machine = int(os.environ["LOCAL_WORLD_SIZE"])
-    if hasattr(comm, "create_local_process_group"):  # Detectron2's main branch
-        comm.create_local_process_group(per_machine)
-    else:
-        comm._LOCAL_PROCESS_GROUP = dist.new_subgroups(per_machine)[0]
-    if not comm.is_main_process():
+    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
+    if not is_first():
         logging.getLogger("softer_iou").setLevel(logging.ERROR)
     try:
         result = job()
-        comm.synchronize()
-        return result if comm.is_main_process() else None
+        gather(None)  # no process leaves while another may still talk to it
+        return result if is_first() else None
     finally:
         dist.destroy_process_group()
+
+
+def world_size() -> int:
+    """How many processes share the job."""
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    """This process's place among them, from 0."""
+    return dist.get_rank() if world_size() > 1 else 0
+
+
+def is_first() -> bool:
+    """Whether this is the process that writes files and logs."""
+    return rank() == 0
+
+
+def gather(value: T) -> list[T]:
+    """Every process's `value`, by rank. It returns once all of them have called it."""
+    values = [value] * world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values

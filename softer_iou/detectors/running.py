@@ -1,0 +1,29 @@
+"""Running a detector over a dataset, on one process or many."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from softer_iou.data import Dataset
+from softer_iou.detectors.protocol import Detector, Output, detect
+from softer_iou.postprocess import Detections
+from softer_iou.training import launch
+
+T = TypeVar("T")
+
+
+def map_images(
+    detector: Detector, dataset: Dataset, function: Callable[[Output], T], white_level: int = 65535
+) -> list[T]:
+    """`function` of every image's output, in the dataset's order. Launched processes share the work.
+
+    Every process gets the whole list, so `function` should return values that are small and on the CPU.
+    """
+    processes = launch.world_size()
+    outputs = detect(detector, dataset.images[launch.rank() :: processes], white_level)
+    shares = launch.gather([function(output) for output in outputs])
+    return [shares[i % processes][i // processes] for i in range(len(dataset.images))]
+
+
+def join_images(per_image: list[Detections]) -> Detections:
+    """One container in which `images` is each part's place in the list."""
+    return Detections.cat([part.replace(images=part.images + index) for index, part in enumerate(per_image)])

@@ -1,0 +1,48 @@
+"""Choosing the device and the precision."""
+
+import ctypes
+import platform
+
+import torch
+
+from softer_iou.errors import UserError
+
+# Parameters of glibc's `mallopt`.
+_TRIM_THRESHOLD, _MMAP_MAX = -1, -4
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    """The named device, where "auto" is CUDA if the machine has it and the CPU otherwise."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name.startswith("cuda") and not torch.cuda.is_available():
+        raise UserError(f"the device is {name}, and torch finds no GPU: choose auto or cpu")
+    try:
+        return torch.device(name)
+    except RuntimeError as error:
+        raise UserError(f"the device is {name!r}; choose auto, cpu or cuda") from error
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """The named precision, where "auto" is bfloat16 if `device` computes in it natively, else float32."""
+    if precision == "auto":
+        on_gpu = device.type == "cuda"
+        native = torch.cuda.is_bf16_supported(False) if on_gpu else torch.cpu._is_avx512_bf16_supported()
+        precision = "bfloat16" if native else "float32"
+    if precision not in ("float32", "bfloat16"):
+        raise UserError(f"the precision is {precision!r}; choose from auto, float32, bfloat16")
+    return getattr(torch, precision)
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """A block in which convolutions and matrix products run in `dtype`."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
+
+
+def prepare_process() -> None:
+    """Keep freed memory for reuse. This holds for the whole process, so only our commands call it."""
+    # By default glibc unmaps large freed blocks, and each step faults its activations in anew.
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_MMAP_MAX, 0)
+        libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
