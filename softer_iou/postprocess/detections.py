@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,8 +12,9 @@ from torch import Tensor
 
 from softer_iou.errors import UserError
 from softer_iou.ops.host import move
-from softer_iou.postprocess import moving
+from softer_iou.postprocess import adapters, moving
 from softer_iou.postprocess.fields import FIELDS, OPTIONAL_FIELDS, SECOND_REGRESSION, as_column, as_tensor
+from softer_iou.postprocess.one_stage import read_one_stage
 
 # True while a pipeline runs a stage. A stage improves a box in its place, so what was known of it holds.
 INSIDE_STAGE = ContextVar("inside_stage", default=False)
@@ -94,32 +95,68 @@ class Detections:
         )
 
     @classmethod
-    def from_one_stage(cls, rows: Any, min_objectness: float = 0.05, multiply: bool = False) -> Detections:
-        """Candidates from a YOLO-style output, (n, 5 + K) or (images, n, 5 + K).
+    def from_one_stage(
+        cls, rows: Any, min_objectness: float = 0.05, multiply: bool = False, layout: str = "yolov5"
+    ) -> Detections:
+        """Candidates from a YOLO-style output. Each takes its likeliest class, whose value is `class_scores`.
 
-        A row is centre x, centre y, width, height, objectness and K class values. Rows whose objectness is
-        under `min_objectness` are dropped. Each other row takes its most likely class, whose value becomes
-        `class_scores`. `scores` is the objectness, times that value if `multiply`. Follow it with
-        `nms(agnostic=True)` for the classic one-stage result.
+        Args:
+            rows: centre x, centre y, width, height, an objectness or none, and K class values for each of n
+                candidates; a first axis may count images. Input that is plainly not of `layout` is refused.
+            min_objectness: candidates under it are dropped. Without an objectness, the class value counts.
+            multiply: score by the objectness times the class value, in place of the objectness.
+            layout: "yolov5" is (n, 5 + K). "yolov8" is (4 + K, n) and "yolov8_rows" (n, 4 + K), with no
+                objectness.
         """
-        rows = as_tensor("one-stage output", rows)
-        if rows.ndim not in (2, 3) or rows.shape[-1] < 6:
-            raise UserError(
-                f"one-stage output must have shape (n, 5 + K) or (images, n, 5 + K), not {tuple(rows.shape)}:"
-                " each row is centre x, centre y, width, height, objectness and at least one class value"
-            )
-        rows = rows if rows.ndim == 3 else rows[None]
-        images, index = (rows[..., 4].float() >= min_objectness).nonzero(as_tuple=True)
-        rows = rows[images, index].float()
-        centres, half_sizes, objectness = rows[:, :2], rows[:, 2:4] / 2, rows[:, 4]
-        values, classes = rows[:, 5:].max(dim=1)
-        boxes = torch.cat([centres - half_sizes, centres + half_sizes], dim=1)
-        scores = objectness * values if multiply else objectness
-        return cls(boxes, scores, classes, class_scores=values, images=images)
+        return cls(**read_one_stage(rows, min_objectness, multiply, layout))
+
+    @classmethod
+    def from_supervision(cls, results: Any) -> Detections:
+        """From a `supervision.Detections`. Every adapter also takes a list, with one entry an image."""
+        return cls._adapt(adapters.read_supervision, results)
+
+    @classmethod
+    def from_ultralytics(cls, results: Any) -> Detections:
+        """From Ultralytics' `Results`."""
+        return cls._adapt(adapters.read_ultralytics, results)
+
+    @classmethod
+    def from_transformers(cls, results: Any) -> Detections:
+        """From what an image processor's `post_process_object_detection` returns, given `target_sizes`."""
+        return cls._adapt(adapters.read_dict, results)
+
+    @classmethod
+    def from_torchvision(cls, results: Any) -> Detections:
+        """From the dicts that torchvision's detectors return."""
+        return cls._adapt(adapters.read_dict, results)
+
+    @classmethod
+    def from_mmdetection(cls, results: Any) -> Detections:
+        """From MMDetection's `DetDataSample`, or its `pred_instances`."""
+        return cls._adapt(adapters.read_mmdetection, results)
+
+    @classmethod
+    def from_detectron2(cls, results: Any) -> Detections:
+        """From Detectron2's `Instances`, or the dict that holds them."""
+        return cls._adapt(adapters.read_detectron2, results)
+
+    @classmethod
+    def _adapt(cls, reader: Callable[[Any], dict[str, Any]], results: Any) -> Detections:
+        batch = results if isinstance(results, list | tuple | Iterator) else [results]
+        return cls.join_images([cls(**adapters.read(reader, result)) for result in batch])
+
+    def to_supervision(self, class_names: Sequence[str] | None = None) -> Any:
+        """One image's rows as a `supervision.Detections`; optional fields and names go in its `data`."""
+        return adapters.to_supervision(self.columns(), class_names)
+
+    def to_detectron2(self, image_size: tuple[int, int]) -> Any:
+        """One image's rows as Detectron2's `Instances`; `image_size` is its height and width, as there."""
+        return adapters.to_detectron2(self.columns(), image_size)
 
     @classmethod
     def cat(cls, parts: Sequence[Detections]) -> Detections:
-        """The rows of all `parts`, which must have the same fields. `images` stays; `voters` is dropped."""
+        """The rows of all `parts`; those with rows need the same fields. `images` stays; `voters` goes."""
+        parts = [part for part in parts if torch.jit.is_tracing() or len(part)] or parts[:1]
         if not parts:
             return cls([], [], [])
         if len(kinds := {part.fields for part in parts}) > 1:

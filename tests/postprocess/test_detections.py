@@ -56,6 +56,41 @@ def test_bad_input_is_named(make, message):
         make()
 
 
+def yolov8_output():
+    """(4 + K, n) for three classes: two objects of the first class, one of the last, and background."""
+    rows = torch.tensor([[40.0, 30, 8, 6, 0.01, 0.01, 0.02]]).repeat(20, 1)
+    rows[3, 4], rows[5, 4], rows[9] = 0.75, 0.5, torch.tensor([5, 5, 10, 8, 0.01, 0.125, 0.875])
+    return rows.T
+
+
+@pytest.mark.parametrize("layout", ["yolov8", "yolov8_rows"])
+def test_one_stage_output_without_objectness(layout):
+    output = yolov8_output() if layout == "yolov8" else yolov8_output().T
+    d = Detections.from_one_stage(torch.stack([output, output]), layout=layout, multiply=True)
+    assert d.scores.tolist() == [0.75, 0.5, 0.875] * 2 and d.classes.tolist() == [0, 0, 2] * 2
+    assert d.boxes[2].tolist() == [0, 1, 10, 9] and d.images.tolist() == [0, 0, 0, 1, 1, 1]
+    torch.testing.assert_close(
+        Detections.from_one_stage(output.tolist(), layout=layout).columns(), d[:3].columns()
+    )
+
+
+@pytest.mark.parametrize(
+    ("output", "layout", "message"),
+    [
+        (yolov8_output(), "yolov5", "first four rows"),
+        (yolov8_output().T, "yolov5", "not an objectness"),
+        (yolov8_output(), "yolov8_rows", "not from 0 to 1"),
+        (yolov8_output().T, "yolov8", "not from 0 to 1"),
+        (torch.full((1, 84, 8400), 0.5), "yolov5", "only 84 candidates"),
+        ([[0, 0, 9, 9, 0.9, 17], [0, 0, 9, 9, 0.8, 0]], "yolov5", "class ids"),
+        (yolov8_output(), "yolo", "no layout 'yolo'"),
+    ],
+)
+def test_one_stage_output_of_another_layout_is_refused(output, layout, message):
+    with pytest.raises(UserError, match=message):
+        Detections.from_one_stage(output, layout=layout)
+
+
 def test_one_stage_rows():
     rows = torch.tensor(
         [[5, 5, 10, 10, 0.6, 1, 0], [5, 5, 10, 8, 0.75, 0.25, 0.5], [50, 50, 4, 4, 0.01, 1, 0]]
