@@ -10,8 +10,9 @@ import logging
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from typing import NoReturn
 
-from softer_iou.errors import UserError
+from softer_iou.errors import UserError, printable
 
 COMMANDS = {
     "demo": "train a small detector on generated scenes and compare post-processors",
@@ -38,16 +39,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     top.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see COMMAND --help")
     name = top.parse_args(argv[:1]).command
     command = import_module(f"softer_iou.cli.{name.replace('-', '_')}")
-    parser = argparse.ArgumentParser(prog=f"softer-iou {name}", description=COMMANDS[name])
+    parser = _Parser(prog=f"softer-iou {name}", description=COMMANDS[name])
     command.add_arguments(parser)
     return guarded(name, command.run, parser.parse_intermixed_args(argv[1:]))
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # it quotes the arguments that it does not know
 
 
 class _StandardError(logging.Handler):
     """Looks `sys.stderr` up for each line, so that lines go above a progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(record.getMessage(), file=sys.stderr, flush=True)
+        print(printable(record.getMessage()), file=sys.stderr, flush=True)
 
 
 def guarded(name: str, run: Callable[[argparse.Namespace], int | None], args: argparse.Namespace) -> int:
@@ -59,7 +65,7 @@ def guarded(name: str, run: Callable[[argparse.Namespace], int | None], args: ar
     try:
         return run(args) or 0
     except (UserError, OSError) as error:
-        print(f"softer-iou {name}: {error}", file=sys.stderr)
+        print(printable(f"softer-iou {name}: {error}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

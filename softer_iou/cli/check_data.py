@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from softer_iou.errors import UserError
+from softer_iou.errors import UserError, printable
 
 if TYPE_CHECKING:
     from softer_iou.data import Dataset
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps({**summary, "problems": [asdict(problem) for problem in found]}, indent=2))
     elif datasets:
-        print(_contents(summary), describe(found) or "No problems.", sep="\n\n")
+        print(printable(_contents(summary)), describe(found) or "No problems.", sep="\n\n")
     if problems.errors:
         count = f"{args.path} cannot be used until its errors ({len(problems.errors)}) are fixed."
         raise UserError(count if datasets else describe(problems.errors))

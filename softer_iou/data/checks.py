@@ -1,11 +1,14 @@
 """Holding labels against their images, which turns them into records."""
 
+import os
+from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from softer_iou.data.frames import SLACK, check_size, drawn_upright, holds_corners
 from softer_iou.data.images import (
     FULL_RANGE,
     ImageError,
@@ -14,38 +17,61 @@ from softer_iou.data.images import (
     inspect_image,
     may_be_deep,
 )
-from softer_iou.data.labels import Label, LabelledImage, Reader
+from softer_iou.data.labels import NOT_THERE, Label, LabelledImage, Reader
 from softer_iou.data.problems import Problems
 from softer_iou.data.records import Dataset, ImageRecord
 
 MAX_OBJECTS = 10_000
-_SLACK = 2  # pixels that a box may stick out by through rounding and 1-based corners
+
+_white_levels: WeakKeyDictionary[Reader, int] = WeakKeyDictionary()  # finding one decodes every 16-bit file
 
 
 class Checker:
-    """Builds a reader's splits. What is at fault goes to `problems` and is left out of the result."""
+    """Builds a reader's splits. What is at fault goes to `problems` and is left out of the result.
 
-    def __init__(self, reader: Reader, problems: Problems, need_images: bool = True) -> None:
-        self._reader, self._problems, self._need_images = reader, problems, need_images
+    Without `need_images`, an image may be absent if its labels state its size. `thorough` decodes each JPEG.
+    """
+
+    def __init__(
+        self, reader: Reader, problems: Problems, need_images: bool = True, thorough: bool = False
+    ) -> None:
+        self._reader, self._problems = reader, problems
+        self._need_images, self._thorough = need_images, thorough
         self._class_index = {name: index for index, name in enumerate(reader.class_names)}
         self._spellings: dict[str, str] = {}
 
     def dataset(self, split: str) -> Dataset:
-        reader = self._reader
-        records = [self._record(entry) for entry in self._distinct(reader.read(split, self._problems))]
-        images = [record for record in records if record is not None]
-        white = self._white_level if any(may_be_deep(image.path) for image in images) else FULL_RANGE
+        reader, problems = self._reader, self._problems
+        entries = self._distinct(reader.read(split, problems))
+        if not entries and split in ("train", "val") and not problems.errors:
+            problems.error(reader.root, "split without images; restore them, or delete the split", split)
+        largest = max(filter(None, (entry.size for entry in entries)), default=None)
+        usable = [(entry, header) for entry in entries if (header := self._header(entry, largest))]
+        upright = drawn_upright(usable, problems)
+        images = [self._record(*pair, each) for pair, each in zip(usable, upright, strict=True)]
+        if reader.format == "coco" and holds_corners(images):
+            cause = "boxes that are corners, [x1, y1, x2, y2]; write each `bbox` as [x, y, width, height]"
+            problems.error(entries[0].label_file, cause)
+        sides = np.concatenate(
+            [[], *(np.diff(each.boxes.reshape(-1, 2, 2), axis=1).max((1, 2)) for each in images)]
+        )
+        if len(sides) and np.median(sides) < 1 and not problems.errors:
+            cause = "boxes that are mostly smaller than a pixel; correct their units"
+            problems.error(reader.root, cause, split)
+        white = self._white_level() if any(may_be_deep(image.path) for image in images) else FULL_RANGE
         return Dataset(images, reader.class_names, reader.category_ids(split), reader.format, split, white)
 
-    @cached_property
     def _white_level(self) -> int:
         reader = self._reader
-        return find_white_level(
-            {each.path for name in reader.splits for each in reader.read(name, Problems())}
-        )
+        if reader not in _white_levels:
+            paths = {each.path for split in reader.splits for each in reader.read(split, Problems())}
+            _white_levels[reader] = find_white_level(paths)
+        return _white_levels[reader]
 
     def _distinct(self, entries: Sequence[LabelledImage]) -> list[LabelledImage]:
         """Results name an image by its id, so within a split each id and each file must occur once."""
+        if self._reader.format != "coco":
+            self._separate_stems(entries)
         by_id: dict[str, LabelledImage] = {}
         by_path: dict[Path, LabelledImage] = {}
         for entry in entries:
@@ -62,8 +88,21 @@ class Checker:
                 self._problems.error(entry.label_file, cause, f"{entry.id!r}: {first.path} and {entry.path}")
         return list(by_id.values())
 
-    def _record(self, entry: LabelledImage) -> ImageRecord | None:
-        header = self._header(entry)
+    def _separate_stems(self, entries: Sequence[LabelledImage]) -> None:
+        """Give `cam1/0001.jpg` and `cam2/0001.jpg` their paths as ids, if each has labels of its own."""
+        paths = {entry.path for entry in entries}
+        stems = Counter(path.stem for path in paths)
+        if len(stems) == len(paths):
+            return
+        top = Path(os.path.commonpath(paths))
+        owners: dict[Path, LabelledImage] = {}
+        for entry in entries:
+            if stems[entry.path.stem] > 1:
+                own_id = entry.path.relative_to(top).with_suffix("").as_posix()
+                first = owners.setdefault(entry.label_file, entry)
+                entry.id = own_id if first is entry else first.id
+
+    def _record(self, entry: LabelledImage, header: ImageHeader, upright: bool) -> ImageRecord:
         labels = [label for label in entry.labels if self._has_extent(label, entry)]
         for name in dict.fromkeys(label.name for label in labels):
             if (usual := self._spellings.setdefault(name.casefold(), name)) != name:
@@ -72,16 +111,13 @@ class Checker:
         if len(labels) > MAX_OBJECTS:
             cause = f"image with more than {MAX_OBJECTS:,} objects; cut it into tiles"
             self._problems.error(entry.label_file, cause, entry.path.name)
-        if header is None:
-            return None
         boxes = np.array([label.box for label in labels], dtype=np.float64).reshape(-1, 4)
-        upright = self._is_upright(entry, header, boxes)
         width, height = header.upright if upright else header.stored
         if self._reader.format == "voc":
             boxes[:, :2] -= 1
         elif self._reader.format == "yolo":
             boxes *= (width, height, width, height)
-        self._check_size(entry, header)
+        check_size(entry, header, self._reader.format, self._problems)
         self._check_boxes(entry, labels, boxes, width, height)
         box_areas = (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
         areas = [
@@ -105,16 +141,20 @@ class Checker:
             apply_exif=upright,
         )
 
-    def _header(self, entry: LabelledImage) -> ImageHeader | None:
+    def _header(self, entry: LabelledImage, stand_in: tuple[int, int] | None) -> ImageHeader | None:
+        """`stand_in` is the size for an absent image with neither size nor labels."""
+        size = entry.size if entry.size or entry.labels else stand_in
         if entry.found:
             try:
-                return inspect_image(entry.path)
+                return inspect_image(entry.path, self._thorough)
             except ImageError as error:
                 self._problems.error(
                     entry.path, "image that cannot be used; replace or remove it", error.reason
                 )
-        elif entry.size and not self._need_images:
-            return ImageHeader(entry.size, entry.size, turned=False)
+        elif size and not self._need_images:
+            return ImageHeader(size, size, turned=False)
+        elif self._reader.format == "coco" and not (entry.size or entry.labels):
+            self._problems.warn(entry.label_file, NOT_THERE, entry.path.name)
         else:
             cause = "labels whose image is missing; restore the image or delete the labels"
             self._problems.error(entry.label_file, cause, entry.path.name)
@@ -131,41 +171,6 @@ class Checker:
             )
         return x2 > x1 and y2 > y1
 
-    def _is_upright(self, entry: LabelledImage, header: ImageHeader, boxes: np.ndarray) -> bool:
-        """Whether the labels were drawn after the EXIF turn: told by where boxes fit, else by the size."""
-        if not header.turned:
-            return True
-        if header.upright != header.stored:
-            far_corner = boxes[:, 2:].max(axis=0, initial=0) - _SLACK
-            fits_upright, fits_stored = (
-                (far_corner <= size).all() for size in (header.upright, header.stored)
-            )
-            if fits_upright != fits_stored:
-                if entry.size == (header.stored if fits_upright else header.upright):
-                    cause = "EXIF rotation, and a stated size that the boxes contradict; the boxes decide"
-                    self._problems.warn(entry.path, cause, "upright" if fits_upright else "as stored")
-                return bool(fits_upright)
-            if entry.size in (header.upright, header.stored):
-                return entry.size == header.upright
-        if len(boxes):
-            self._problems.warn(
-                entry.path,
-                "EXIF rotation, and labels that fit the image either way; taken as drawn on the upright "
-                "image (if they were not, remove the image's orientation tag)",
-            )
-        return True
-
-    def _check_size(self, entry: LabelledImage, header: ImageHeader) -> None:
-        if entry.size is None or entry.size in (header.stored, header.upright):
-            return
-        detail = "{}x{} is stated for {} ({}x{})".format(*entry.size, entry.path.name, *header.upright)
-        cause = "stated size that is not the image's"
-        if self._reader.format == "voc":  # its tools often write a wrong size beside right boxes
-            self._problems.warn(entry.label_file, f"{cause}; the image's is used", detail)
-        else:
-            cause += "; correct it, and the boxes if the image was resized"
-            self._problems.error(entry.label_file, cause, detail)
-
     def _check_boxes(
         self, entry: LabelledImage, labels: Sequence[Label], boxes: np.ndarray, width: int, height: int
     ) -> None:
@@ -175,9 +180,12 @@ class Checker:
             if x1 >= width or y1 >= height or x2 <= 0 or y2 <= 0 or overhang > 10 * max(width, height):
                 cause = "box outside its image; correct or delete it"
                 self._problems.error(file, cause, f"{label.where} of {image}")
-            elif overhang > _SLACK:
+            elif max(x2, y2) <= 2 and (x2 % 1 or y2 % 1) and self._reader.format != "yolo":
+                cause = "box in fractions of the image's size, where pixels belong; multiply it by that size"
+                self._problems.error(file, cause, f"{label.where} of {image}")
+            elif overhang > SLACK:
                 cause = "box that reaches past the edge of its image; kept"
                 self._problems.warn(file, cause, f"{label.where} of {image}")
             elif max(x2 - x1, y2 - y1) < 1:
-                cause = "box smaller than a pixel, as if in other units; kept"
+                cause = "box smaller than a pixel; kept"
                 self._problems.warn(file, cause, f"{label.where} of {image}")

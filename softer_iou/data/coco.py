@@ -1,15 +1,14 @@
 """COCO: a JSON file per split."""
 
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from softer_iou.data.folders import Folders, is_image, path_parts
+from softer_iou.data.coco_layout import image_places, load_documents, name_files
+from softer_iou.data.folders import Folders, path_parts
 from softer_iou.data.labels import (
-    BAD_FILE,
     BAD_OBJECT,
     Label,
     LabelledImage,
@@ -18,12 +17,12 @@ from softer_iou.data.labels import (
     flag,
     number,
     stated_size,
+    turned_box,
 )
 from softer_iou.data.problems import Problems
 from softer_iou.data.records import Format, complete_ids
-from softer_iou.data.splits import WHOLE, in_order, split_of, usual_name
+from softer_iou.data.splits import in_order
 
-_OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
 _BAD_ENTRY = "image or category entry that cannot be read; correct or delete it"
 
 
@@ -33,11 +32,9 @@ class CocoReader:
     format: Format = "coco"
 
     def __init__(self, root: Path, files: Sequence[Path], folders: Folders, problems: Problems) -> None:
-        self._root, self._folders, self._problems = root, folders, problems
-        candidates = [file for file in files if file.suffix.lower() == ".json"]
-        candidates = [file for file in candidates if not file.name.startswith(_OTHER_TASKS)] or candidates
-        self._documents = {file: found for file in candidates if (found := self._load(file)) is not None}
-        self._files = self._name_files(list(self._documents))
+        self.root, self._folders, self._problems = root, folders, problems
+        self._documents = load_documents(root, files, problems)
+        self._files = name_files(root, self._documents)
         self._categories = {split: self._read_categories(self._files[split]) for split in self.splits}
 
     @property
@@ -88,36 +85,6 @@ class CocoReader:
             ids |= {name: id_ for name, id_ in categories.items() if name not in ids}
         return ids
 
-    def _load(self, file: Path) -> dict[str, list[Any]] | None:
-        """The file's three lists, or None if it is some other kind of JSON."""
-        content = file.read_bytes()
-        try:
-            document = json.loads(content)
-        except (ValueError, RecursionError) as error:
-            if b'"images"' in content or "annotations" in str(file.relative_to(self._root)).lower():
-                self._problems.error(file, BAD_FILE, f"not valid JSON in UTF-8: {error}")
-            return None
-        keys = ("images", "annotations", "categories")
-        if not isinstance(document, dict) or sum(isinstance(document.get(key), list) for key in keys) < 2:
-            return None
-        lists = {key: document.get(key) or [] for key in keys}
-        if wrong := [key for key in keys if not isinstance(lists[key], list)]:
-            self._problems.error(file, BAD_FILE, f"`{wrong[0]}` is not a list")
-            return None
-        return lists
-
-    def _name_files(self, files: list[Path]) -> dict[str, Path]:
-        named = [usual_name(file.stem) or split_of(file.parent, self._root) for file in files]
-        if len(files) == 1:
-            return {named[0] or WHOLE: files[0]}
-        stems = [file.stem.removeprefix("instances_") for file in files]
-        if len(set(stems)) < len(stems):
-            stems = [file.relative_to(self._root).with_suffix("").as_posix() for file in files]
-        return {
-            name if name and named.count(name) == 1 else stem: file
-            for file, name, stem in zip(files, named, stems, strict=True)
-        }
-
     def _read_categories(self, file: Path) -> dict[str, int | str]:
         """Name to id. Roboflow's unused parent category may have its child's name, and then gives way."""
         document = self._documents[file]
@@ -144,8 +111,7 @@ class CocoReader:
         return {name: same[0] for name, same in ids.items()}
 
     def _read_images(self, file: Path, problems: Problems) -> list[LabelledImage]:
-        bases = self._image_folders(file)
-        entries = []
+        images = []
         for index, image in enumerate(self._documents[file]["images"]):
             try:
                 id_ = _id(image, "id")
@@ -155,30 +121,14 @@ class CocoReader:
             except ValueError as error:
                 problems.error(file, _BAD_ENTRY, f"images[{index}]: {error}")
                 continue
-            found = self._folders.locate(name, bases)
-            size = stated_size(image.get("width"), image.get("height"))
-            path = found or bases[0].joinpath(*path_parts(name))
-            entries.append(LabelledImage(id_, path, file, found is not None, size))
-        return entries
-
-    def _image_folders(self, file: Path) -> list[Path]:
-        """Where the file's images may be: its split's own folders first, as splits may reuse file names."""
-        homes = [folder for folder in file.parents if folder.is_relative_to(self._root)]
-        general = [
-            found
-            for home in homes
-            for parts in (["images"], ["data"], ["JPEGImages"], ["img"], ["imgs"], [])
-            if (found := self._folders.find(home, parts)) and found.is_dir()
+            images.append((id_, name, stated_size(image.get("width"), image.get("height"))))
+        places, guesses = image_places(file, self.root, list(self._documents), self._folders)
+        found = self._folders.locate([name for _, name, _ in images], places, guesses)
+        home = (places[0] or places[1])[0]
+        return [
+            LabelledImage(id_, found.get(name) or home.joinpath(*path_parts(name)), file, name in found, size)
+            for id_, name, size in images
         ]
-        stem, split = file.stem.lower(), usual_name(file.stem) or split_of(file.parent, self._root)
-        children = [child for folder in general for child in self._folders.children(folder)]
-        children = [child for child in children if not is_image(child) and child.is_dir()]
-        own = [child for child in children if f"_{stem}".endswith(f"_{child.name.lower()}")]
-        own += [child for child in children if split and usual_name(child.name) == split]
-        inner = [found for folder in own if (found := self._folders.find(folder, ["images"]))]
-        beside = [folder for folder in general if split and split_of(folder, self._root) == split]
-        rest = [child for child in children if usual_name(child.name) is None]
-        return list(dict.fromkeys([*beside, *own, *inner, *general, *rest]))
 
 
 def _id(entry: Any, key: str) -> int | str:
@@ -196,7 +146,9 @@ def _label(annotation: dict[str, Any], where: str, name: str) -> Label:
     polygons = _polygons(segmentation)
     if isinstance(box, list) and len(box) == 4:
         x, y, width, height = map(number, box)
-        corners = x, y, x + width, y + height
+        attributes = annotation.get("attributes")
+        rotation = attributes.get("rotation") if isinstance(attributes, dict) else None
+        corners = turned_box((x, y, x + width, y + height), rotation)
     elif not box and polygons:
         corners = enclosing_box(polygons)
     else:

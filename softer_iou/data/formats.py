@@ -11,6 +11,7 @@ from softer_iou.data.problems import Problems
 from softer_iou.data.voc import VocReader
 from softer_iou.data.yolo import YoloReader
 
+_HOW_TO_CHOOSE = "to choose, name the JSON or YAML file, or move the others away"
 _NO_LABELS = (
     "no labels in a format that is read: COCO (a JSON file with `images`, `annotations` and `categories`), "
     "PASCAL VOC (an XML file per image) or YOLO (a text file per image, in the Ultralytics or Darknet "
@@ -22,7 +23,8 @@ def open_dataset(path: Path, problems: Problems) -> Reader | None:
     """The reader for a dataset's folder, COCO file or YOLO description; or None, with the reason noted.
 
     Of several formats, the one that labels most images is read, so that a stray file cannot hide the set.
-    In a tie VOC comes first, as the others can be chosen by naming their file.
+    In a tie VOC comes first, as the others can be chosen by naming their file. Formats that label much the
+    same images, but differently, are an error.
     """
     if not path.exists():
         problems.error(path, "no such path; name a dataset's folder, COCO JSON file or YOLO data.yaml")
@@ -43,10 +45,19 @@ def open_dataset(path: Path, problems: Problems) -> Reader | None:
         else:  # a file too damaged to show what it is may be the one that the user means
             problems.extend(own.errors)
     if len(found) > 1:
-        found.sort(key=lambda pair: -_count_labelled(pair[0]))
-        chosen, *others = (reader.format.upper() for reader, _ in found)
-        cause = "labels in several formats; to choose, name the JSON or YAML file, or move the others away"
-        problems.warn(path, cause, f"{chosen} is read, and not {' or '.join(others)}")
+        objects = {reader: _count_objects(reader) for reader, _ in found}
+        found.sort(key=lambda pair: -len(objects[pair[0]]))
+        chosen, *others = (reader for reader, _ in found)
+        for other in others:
+            ours, theirs = objects[chosen], objects[other]
+            unlike = [image for image in theirs if image in ours and ours[image].isdisjoint(theirs[image])]
+            names = chosen.format.upper(), other.format.upper()
+            if unlike and 2 * len(theirs) >= len(ours):
+                cause = f"labels in several formats that disagree; {_HOW_TO_CHOOSE}"
+                problems.error(path, cause, "{} and {} on {}".format(*names, unlike[0]))
+            else:
+                cause = f"labels in several formats; {_HOW_TO_CHOOSE}"
+                problems.warn(path, cause, "{} is read, and not {}".format(*names))
     if found:
         reader, own = found[0]
         problems.extend(own.errors + own.warnings)
@@ -58,7 +69,11 @@ def open_dataset(path: Path, problems: Problems) -> Reader | None:
     return None
 
 
-def _count_labelled(reader: Reader) -> int:
-    return len(
-        {each.path for split in reader.splits for each in reader.read(split, Problems()) if each.labels}
-    )
+def _count_objects(reader: Reader) -> dict[Path, set[int]]:
+    """Each labelled image's number of objects, with and without those that converters often drop."""
+    return {
+        each.path: {len(each.labels), sum(not (label.crowd or label.difficult) for label in each.labels)}
+        for split in reader.splits
+        for each in reader.read(split, Problems())
+        if each.labels
+    }

@@ -28,8 +28,8 @@ FULL_RANGE = 65535
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
 _JPEG_FORMATS = ("JPEG", "MPO")  # Pillow's name for a phone's JPEG with further pictures attached
 _WHITE_LEVELS = (255, 1023, 4095, 16383, FULL_RANGE)  # sensors of 8, 10, 12, 14 and 16 bits
-_LOST_DATA = re.compile(r"premature end|bad (huffman|arithmetic) code|instead of RST", re.IGNORECASE)
-_UNUSED_DATA = re.compile(r"(\d+) extraneous bytes before marker 0x(d[0-79])")
+_DAMAGE = re.compile(r"corrupt|premature|marker|progression", re.IGNORECASE)  # in libjpeg's messages
+_UNUSED_DATA = re.compile(r"(\d+) extraneous bytes before marker 0x(\w\w)")
 _TOO_LARGE = f"more than {MAX_PIXELS // 10**6} megapixels; scale it down or cut it into tiles"
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -60,7 +60,7 @@ class ImageHeader(NamedTuple):
 
 
 def read_image(
-    path: str | Path, apply_exif: bool = True, white_level: int = FULL_RANGE, *, page: int | None = None
+    path: str | Path, apply_exif: bool = True, white_level: int = FULL_RANGE, *, page: int = 0
 ) -> np.ndarray:
     """Decode an image to writable RGB uint8 of shape (H, W, 3). Alpha is dropped.
 
@@ -69,7 +69,7 @@ def read_image(
         apply_exif: Turn the pixels upright, as a viewer would. TIFF and HEIC files are always upright.
         white_level: The 16-bit value that becomes 255, such as `Dataset.white_level`. It does not affect
             8-bit files.
-        page: Which of a TIFF file's pages, from 0; by default the first.
+        page: Which of a TIFF file's pages or an animation's frames, from 0.
 
     Raises:
         ImageError: The file is missing, damaged or past a limit.
@@ -104,9 +104,9 @@ def inspect_image(path: Path, thorough: bool = False) -> ImageHeader:
 
 
 def count_pages(path: Path) -> int:
-    """How many pages a TIFF file has; 1 for any other image."""
+    """How many pages or frames an image file has. A photograph's previews and depth maps do not count."""
     with _opened(path) as image:
-        return getattr(image, "n_frames", 1) if image.format == "TIFF" else 1
+        return 1 if image.format in (*_JPEG_FORMATS, "HEIF") else getattr(image, "n_frames", 1)
 
 
 def may_be_deep(path: Path) -> bool:
@@ -127,7 +127,7 @@ def find_white_level(paths: Iterable[Path]) -> int:
 
 
 @contextmanager
-def _opened(path: str | Path, page: int | None = None) -> Iterator[Image.Image]:
+def _opened(path: str | Path, page: int = 0) -> Iterator[Image.Image]:
     """Open within the limits, and turn whatever goes wrong while it is open into an `ImageError`."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
@@ -167,7 +167,9 @@ def _is_deep(image: Image.Image) -> bool:
     """Whether an image that is not yet loaded has 16-bit values."""
     if image.mode.startswith("I"):
         return True
-    return image.format in ("PNG", "TIFF") and any(";16" in str(tile.args) for tile in image.tile)
+    return image.format in ("PNG", "TIFF") and any(
+        ";16" in str(tile.args) for tile in getattr(image, "tile", ())
+    )
 
 
 def _deep_values(image: Image.Image, path: str | Path) -> np.ndarray:
@@ -188,16 +190,20 @@ def _deep_values(image: Image.Image, path: str | Path) -> np.ndarray:
 def _check_jpeg(image: Image.Image, path: str | Path) -> None:
     """Raise `ValueError` for a JPEG whose compressed data is damaged, which Pillow would decode in silence.
 
-    This decodes at an eighth of the size. libjpeg's other warnings are about headers, and harm no pixel.
+    This decodes at an eighth of the size. Oddities in the header harm no pixel, and pass.
     """
     if image.format not in _JPEG_FORMATS:
         return
     data = Path(path).read_bytes()
     try:
+        simplejpeg.decode_jpeg_header(data)
+    except ValueError:
+        return
+    try:
         simplejpeg.decode_jpeg(data, "CMYK" if image.mode == "CMYK" else "GRAY", min_width=1, min_height=1)
     except ValueError as warning:
-        unused = _UNUSED_DATA.search(str(warning))
         # Cameras pad with zeros. Any other bytes are left over because the decoder lost its place.
-        is_lost = unused and bytes(int(unused[1])) + bytes.fromhex(f"ff{unused[2]}") not in data
-        if is_lost or _LOST_DATA.search(str(warning)):
+        unused = _UNUSED_DATA.search(str(warning))
+        is_padding = unused and bytes(int(unused[1])) + bytes.fromhex(f"ff{unused[2]}") in data
+        if _DAMAGE.search(str(warning)) and not is_padding:
             raise ValueError(f"damaged ({warning})") from None

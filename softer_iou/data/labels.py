@@ -15,6 +15,8 @@ NOT_THERE = "listed in a split, but neither its image nor its labels are there; 
 BAD_OBJECT = "object that cannot be read; correct or delete it"
 BAD_FILE = "file that cannot be read; correct it or export it again"
 
+Box = tuple[float, float, float, float]  # (x1, y1, x2, y2)
+
 
 @dataclass(slots=True)
 class Label:
@@ -22,7 +24,7 @@ class Label:
 
     where: str  # how a message points to it within its file
     name: str
-    box: tuple[float, float, float, float]  # (x1, y1, x2, y2) in the file's own convention
+    box: Box  # in the file's own convention
     crowd: bool = False
     difficult: bool = False
     area: float | None = None
@@ -46,6 +48,7 @@ class Reader(Protocol):
     """A dataset in one format. It notes the whole set's faults when it is made, and a split's in `read`."""
 
     format: Format
+    root: Path
 
     @property
     def splits(self) -> Sequence[str]: ...
@@ -101,10 +104,22 @@ def class_name(value: Any) -> str:
     return name
 
 
-def enclosing_box(polygons: Sequence[Sequence[Any]]) -> tuple[float, float, float, float]:
+def enclosing_box(polygons: Sequence[Sequence[Any]]) -> Box:
     """The (x1, y1, x2, y2) around polygons, each given as x, y, x, y..."""
     xs, ys = ([number(value) for polygon in polygons for value in polygon[axis::2]] for axis in (0, 1))
     return min(xs), min(ys), max(xs), max(ys)
+
+
+def turned_box(box: Box, degrees: Any) -> Box:
+    """The upright box around `box` once it is turned about its centre, as CVAT's `rotation` asks."""
+    x1, y1, x2, y2 = box
+    angle = math.radians(number(degrees or 0))
+    if not angle or x2 <= x1 or y2 <= y1:
+        return box
+    cos, sin = round(abs(math.cos(angle)), 12), round(abs(math.sin(angle)), 12)
+    x, y, half_width, half_height = (x1 + x2) / 2, (y1 + y2) / 2, (x2 - x1) / 2, (y2 - y1) / 2
+    dx, dy = half_width * cos + half_height * sin, half_width * sin + half_height * cos
+    return x - dx, y - dy, x + dx, y + dy
 
 
 def read_lines(file: Path, problems: Problems) -> list[tuple[int, str]]:

@@ -110,7 +110,7 @@ def check_dataset(path: str | Path) -> tuple[list[Dataset], Problems]:
     reader = open_dataset(path, problems)
     if reader is None:
         return [], problems
-    checker = Checker(reader, problems)
+    checker = Checker(reader, problems, thorough=True)
     datasets = {split: checker.dataset(split) for split in in_order(reader.splits)}
     _for_training(datasets[training_choices(list(datasets))[0]], path, reader, problems)
     return list(datasets.values()), problems

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from softer_iou.errors import printable
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -54,5 +56,4 @@ def describe(problems: Iterable[Problem], per_cause: int | None = None) -> str:
         lines += [f"  {each.file}: {each.detail}" if each.detail else f"  {each.file}" for each in shown]
         if len(shown) < len(group):
             lines.append(f"  and {len(group) - len(shown)} more, which `softer-iou check-data` lists")
-    # File names and labels may hold anything, terminal escapes and undecodable bytes included.
-    return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines)
+    return "\n".join(printable(line).replace("\n", "\\n") for line in lines)

@@ -21,7 +21,7 @@ class ImageRecord:
     have a positive size and overlap the image, but are not clipped to it.
     """
 
-    id: int | str  # the dataset's own; the file stem in VOC and YOLO
+    id: int | str  # the dataset's own; in VOC and YOLO the file stem, with its folders if it is not unique
     path: Path
     width: int
     height: int

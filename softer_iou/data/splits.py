@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from softer_iou.data.folders import fold
 from softer_iou.errors import UserError
 
 WHOLE = "all"
@@ -28,9 +29,39 @@ def plain_split(name: str) -> str | None:
     return match.lastgroup if match else None
 
 
-def split_of(folder: Path, root: Path) -> str | None:
-    """The split that the innermost folder with such a name, below `root`, stands for."""
-    return next(filter(None, map(usual_name, reversed(folder.parts[len(root.parts) :]))), None)
+def folder_splits(folders: Iterable[Path], root: Path, classes: Iterable[str]) -> dict[Path, str | None]:
+    """The split that each of a dataset's folders stands for, by its name or that of one above it.
+
+    `train` among `bus`, `car` and the like is a class, and no split. Within a split's folder, only several
+    split names side by side divide it again.
+    """
+    paths = {folder: folder.parts[len(root.parts) :] for folder in folders}
+    children: dict[tuple[str, ...], set[str]] = {}
+    for parts in paths.values():
+        for depth, name in enumerate(parts):
+            children.setdefault(parts[:depth], set()).add(name)
+    class_names = set(map(fold, classes))
+    named = {parent: _splits_among(names, class_names) for parent, names in children.items()}
+    result: dict[Path, str | None] = dict.fromkeys(paths)
+    for folder, parts in paths.items():
+        for depth, name in enumerate(parts):
+            siblings = named[parts[:depth]]
+            if name in siblings and (result[folder] is None or len(set(siblings.values())) > 1):
+                result[folder] = siblings[name]
+    return result
+
+
+def _splits_among(siblings: set[str], classes: set[str]) -> dict[str, str]:
+    splits = {name: split for name in siblings if (split := usual_name(name))}
+    others = siblings - splits.keys()
+    if classes & set(map(fold, others)) or (len(others) > 1 and set(splits.values()) == {"train"}):
+        return {name: split for name, split in splits.items() if fold(name) not in {"train", *classes}}
+    return splits
+
+
+def without_splits(name: str) -> str:
+    """`name` with a star for each word that names a split, so that two splits' files compare equal."""
+    return _SPLIT_WORD.sub("*", name.lower())
 
 
 def name_splits(names: Sequence[str]) -> list[str]:
@@ -41,12 +72,12 @@ def name_splits(names: Sequence[str]) -> list[str]:
     ]
 
 
-def group_by_folder(files: Iterable[Path], root: Path) -> dict[str, list[Path]]:
+def group_by_folder(files: Iterable[Path], root: Path, classes: Iterable[str]) -> dict[str, list[Path]]:
     """Files by the split that their folder stands for."""
     by_folder: dict[Path, list[Path]] = {}
     for file in files:
         by_folder.setdefault(file.parent, []).append(file)
-    named = {folder: split_of(folder, root) for folder in by_folder}
+    named = folder_splits(by_folder, root, classes)
     rest = OUTSIDE if any(named.values()) else WHOLE
     groups: dict[str, list[Path]] = {}
     for folder, members in by_folder.items():

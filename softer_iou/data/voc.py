@@ -1,41 +1,27 @@
 """PASCAL VOC: an XML file per image."""
 
+import re
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from functools import cache, cached_property
 from pathlib import Path
-from typing import NamedTuple
-from xml.etree import ElementTree
 
 from softer_iou.data.folders import fold, is_image, path_parts
-from softer_iou.data.labels import (
-    BAD_FILE,
-    BAD_OBJECT,
-    NO_LABEL_FILE,
-    NOT_THERE,
-    Label,
-    LabelledImage,
-    class_name,
-    flag,
-    number,
-    read_lines,
-    stated_size,
-)
+from softer_iou.data.labels import NO_LABEL_FILE, NOT_THERE, LabelledImage, read_lines
 from softer_iou.data.problems import Problems
 from softer_iou.data.records import Format
-from softer_iou.data.splits import group_by_folder, name_splits, plain_split, split_of
+from softer_iou.data.splits import group_by_folder, name_splits, plain_split, usual_name
+from softer_iou.data.voc_xml import read_annotation
 
 VOC_CLASSES = (
     "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow", "diningtable",
     "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor",
 )  # fmt: skip
 
-
-class _Annotation(NamedTuple):
-    filename: str
-    size: tuple[int, int] | None
-    labels: list[Label]
-    faults: list[tuple[str, str]]  # (cause, detail), reported when the file's split is read
+_PLAIN_FOLDERS = frozenset({"annotations", "images", "jpegimages", "labels"})
+_CLASS_FLAG = re.compile(r"\s+-?[01]$")  # whether the image shows the class that a list is named for
+_SPLITS = frozenset({"train", "val", "test"})
+_FEW_BACKGROUNDS = 10
 
 
 class VocReader:
@@ -44,11 +30,12 @@ class VocReader:
     format: Format = "voc"
 
     def __init__(self, root: Path, files: Sequence[Path], problems: Problems) -> None:
-        self._root = root
+        self.root = root
+        self._marks = cache(lambda folder: _marks(folder.parts[len(root.parts) :]))
         self._annotations = {
             file: annotation
             for file in files
-            if file.suffix.lower() == ".xml" and (annotation := _parse(file)) is not None
+            if file.suffix.lower() == ".xml" and (annotation := read_annotation(file)) is not None
         }
         texts = [file for file in files if file.suffix.lower() == ".txt"]
         self._lists = {file: home for file in texts if (home := _home_of_list(file))}
@@ -88,6 +75,13 @@ class VocReader:
             entries.append(
                 LabelledImage(path.stem, path, file, bool(images), annotation.size, annotation.labels)
             )
+        bare = [entry.path for entry in entries if entry.label_file == entry.path]
+        is_unlabelled_test = split == "test" and len(bare) == len(entries)
+        if len(bare) > max(_FEW_BACKGROUNDS, len(entries) / 2) and not is_unlabelled_test:
+            cause = (
+                "split whose images mostly lack an XML file; move them away, or give backgrounds an empty one"
+            )
+            problems.error(bare[0].parent, cause, f"{len(bare)} of the {len(entries)} in `{split}`")
         return entries
 
     @cached_property
@@ -95,13 +89,17 @@ class VocReader:
         """The best-fitting images of each XML file. `<filename>` is often stale, so the stem comes first."""
         pairs = {}
         claimed = {_key(file.stem) for file in self._annotations}
+        of_labels = self._all_marks(self._annotations)
+        of_images = self._all_marks(image for same in self._images.values() for image in same)
         for file, annotation in self._annotations.items():
-            written = (path_parts(annotation.filename) or [""])[-1]
+            *folders, written = path_parts(annotation.filename) or [""]
             images = self._images.get(_key(file.stem), [])
             if not images and _key(written) not in claimed:
                 images = self._images.get(_key(written), [])
-            if images and (split := split_of(file.parent, self._root)):
-                images = [image for image in images if split_of(image.parent, self._root) in (split, None)]
+            own = self._marks(file.parent) or _marks(folders[-1:]) - _SPLITS  # images often change splits
+            images = [
+                each for each in images if not _differ(own, self._marks(each.parent), of_labels, of_images)
+            ]
             if len(images) > 1:
                 fits = [
                     (
@@ -125,8 +123,8 @@ class VocReader:
         bare = [i for same in self._images.values() for i in same if i not in paired and i.parent in folders]
         files = [*self._annotations, *bare]
         members = self._listed_members(files, problems)
-        if not members:
-            return group_by_folder(files, self._root)
+        if not any(members.values()):
+            return group_by_folder(files, self.root, self.class_names)
         listed = {file for split in members.values() for file in split}
         for file in self._annotations:
             if file not in listed:
@@ -134,30 +132,69 @@ class VocReader:
         return members
 
     def _listed_members(self, files: Sequence[Path], problems: Problems) -> dict[str, list[Path]]:
-        stems = {file.stem for file in self._lists}
-        # `cat_train.txt` beside `train.txt` belongs to VOC's classification task.
-        names = sorted(stem for stem in stems if "_" not in stem or stem.rpartition("_")[2] not in stems)
-        split_names = dict(zip(names, name_splits(names), strict=True))
-        by_stem = _by_stem(files)
-        members: dict[str, list[Path]] = defaultdict(list)
-        for listing, home in self._lists.items():
-            if listing.stem not in split_names:
-                continue
-            for row, line in read_lines(listing, problems):
+        by_stem, of_files = _by_stem(files), self._all_marks(files)
+        lists = self._read_lists(problems)
+        of_lines = _marks(
+            part for _, _, lines in lists for _, line in lines for part in path_parts(line)[-2:-1]
+        )
+        members: dict[str, list[Path]] = {split: [] for split, _, _ in lists if split in ("train", "val")}
+        for split, listing, lines in lists:
+            home = self._lists[listing].parts
+            for row, line in lines:
                 *folders, name = path_parts(line) or [line]
                 found = [
                     file
-                    for file in by_stem.get(_key(name), [])
-                    if file.parts[: len(home.parts)] == home.parts
+                    for file in by_stem.get(_key(name)) or by_stem.get(_key(_CLASS_FLAG.sub("", name)), [])
+                    if file.parts[: len(home)] == home
+                    and not _differ(_marks(folders[-1:]), self._marks(file.parent), of_lines, of_files)
                 ]
                 if len(found) > 1:
                     found = [file for file in found if set(folders) <= set(file.parts)] or found
                     found = [file for file in found if file.stem == name] or found
                 if found:
-                    members[split_names[listing.stem]] += found
+                    members.setdefault(split, []).extend(found)
                 else:
                     problems.warn(listing, NOT_THERE, f"line {row}, {line}")
-        return members
+        return {split: list(dict.fromkeys(found)) for split, found in members.items()}
+
+    def _read_lists(self, problems: Problems) -> list[tuple[str, Path, list[tuple[int, str]]]]:
+        """Each list's split, file and numbered lines.
+
+        `cat_train.txt` beside `train.txt` belongs to VOC's classification task, and is left out. VoTT writes
+        only such lists, one for each class, which together make the split.
+        """
+        stems = {file.stem for file in self._lists}
+        lists = []
+        for file in self._lists:
+            tag, _, last = file.stem.rpartition("_")
+            if not tag or last not in stems:
+                lines = read_lines(file, problems)
+                is_per_class = plain_split(last) and all(_CLASS_FLAG.search(line) for _, line in lines)
+                lists.append((last if is_per_class else file.stem, file, lines))
+        names = sorted({name for name, _, _ in lists})
+        splits = dict(zip(names, name_splits(names), strict=True))
+        return [(splits[name], file, lines) for name, file, lines in lists]
+
+    def _all_marks(self, files: Iterable[Path]) -> frozenset[str]:
+        return frozenset().union(*map(self._marks, {file.parent for file in files}))
+
+
+def _marks(folders: Iterable[str]) -> frozenset[str]:
+    """The folder names that may set files of one name apart, such as `day2` or `val`."""
+    return frozenset(usual_name(name) or fold(name) for name in set(folders)) - _PLAIN_FOLDERS
+
+
+def _differ(
+    ours: frozenset[str], theirs: frozenset[str], all_ours: frozenset[str], all_theirs: frozenset[str]
+) -> bool:
+    """Whether files of two kinds with these marks belong to different parts of the dataset.
+
+    `day2` and `day1` do, if either is also a folder of the other kind. `xml` and `photos` do not.
+    """
+    only_ours, only_theirs = ours - theirs, theirs - ours
+    if only_ours & _SPLITS and only_theirs & _SPLITS:
+        return True
+    return bool(only_ours and only_theirs and (only_ours & all_theirs or only_theirs & all_ours))
 
 
 def _key(name: str) -> str:
@@ -181,32 +218,3 @@ def _home_of_list(file: Path) -> Path | None:
 
 def _is_mask(image: Path) -> bool:
     return image.parts[-2].lower() in ("segmentationclass", "segmentationobject")
-
-
-def _parse(file: Path) -> _Annotation | None:
-    """The file's labels, or None if it is some other kind of XML."""
-    try:
-        root = ElementTree.fromstring(file.read_bytes().lstrip())
-    except (ElementTree.ParseError, OSError, ValueError, LookupError) as error:
-        return _Annotation("", None, [], [(BAD_FILE, f"not well-formed XML in UTF-8: {error}")])
-    for element in root.iter():
-        element.tag = element.tag.rpartition("}")[2].lower()
-    if root.tag != "annotation" and root.find("object/bndbox") is None:
-        return None
-    labels, faults = [], []
-    for index, element in enumerate(root.findall("object") + root.findall("objects/object"), 1):
-        where = f"object {index}"
-        try:
-            box = element.find("bndbox")
-            if box is None:
-                raise ValueError("no <bndbox>")
-            corners = {tag: box.findtext(tag) for tag in ("xmin", "ymin", "xmax", "ymax")}
-            if absent := [tag for tag, text in corners.items() if text is None]:
-                raise ValueError(f"no <{absent[0]}>")
-            x1, y1, x2, y2 = map(number, corners.values())
-            name = class_name(element.findtext("name"))
-            labels.append(Label(where, name, (x1, y1, x2, y2), difficult=flag(element.findtext("difficult"))))
-        except ValueError as error:
-            faults.append((BAD_OBJECT, f"{where}: {error}"))
-    size = stated_size(root.findtext("size/width"), root.findtext("size/height"))
-    return _Annotation(root.findtext("filename", "").strip(), size, labels, faults)

@@ -4,21 +4,13 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
 
-from softer_iou.data.folders import Folders, is_image, path_parts
-from softer_iou.data.labels import (
-    BAD_OBJECT,
-    NO_LABEL_FILE,
-    NOT_THERE,
-    Label,
-    LabelledImage,
-    enclosing_box,
-    number,
-    read_lines,
-)
+from softer_iou.data.folders import Folders, is_image, join, path_parts, tails
+from softer_iou.data.labels import BAD_OBJECT, NO_LABEL_FILE, NOT_THERE, LabelledImage, read_lines
 from softer_iou.data.problems import Problems
 from softer_iou.data.records import Format
-from softer_iou.data.splits import group_by_folder, plain_split
-from softer_iou.data.yolo_layout import MAX_CLASSES, read_layout
+from softer_iou.data.splits import group_by_folder, plain_split, usual_name
+from softer_iou.data.yolo_layout import locate_sources, read_layout
+from softer_iou.data.yolo_rows import are_tracked, read_row
 
 
 class YoloReader:
@@ -27,14 +19,14 @@ class YoloReader:
     format: Format = "yolo"
 
     def __init__(self, root: Path, files: Sequence[Path], folders: Folders, problems: Problems) -> None:
-        self._folders = folders
+        self.root, self._folders = root, folders
         self._label_folders = cache(self._find_label_folders)
         self._layout = layout = read_layout(root, files, folders, problems)
         if layout.file != root and not layout.splits:
-            root = layout.bases[0]
+            root = layout.start if layout.start.is_dir() and not self._is_labelled(root) else root
             files = folders.walk(root)
         self._sources: dict[str, list[Path]] = {}  # per split: folders and list files, or else images
-        self._lost: list[str] = []  # what the description names for training, but is not there
+        self._lost: dict[str, list[str]] = {}  # per split: what the description names, but is not there
         if layout.splits:
             self._locate_splits(problems)
         else:
@@ -62,8 +54,9 @@ class YoloReader:
         return tuple(range(len(self.class_names)))
 
     def read(self, split: str, problems: Problems) -> list[LabelledImage]:
-        for written in self._lost if split == "train" else ():
-            problems.error(self._layout.file, "training images that are missing; correct the path", written)
+        for written in self._lost.get(split, ()):
+            cause = "split whose images are missing; correct or delete the path"
+            problems.error(self._layout.file, cause, f"{split}: {written}")
         entries: list[LabelledImage] = []
         walked: list[Path] = []
         for source in self._sources[split]:
@@ -72,6 +65,7 @@ class YoloReader:
             else:
                 walked += [source] if is_image(source) else filter(is_image, self._folders.walk(source))
         entries += [self._entry(image, problems) for image in walked]
+        self._read_labels(entries, problems)
         used = {entry.label_file for entry in entries}
         for folder in dict.fromkeys(image.parent for image in walked):
             for file in self._folders.children(self._label_folders(folder)[0]):
@@ -80,16 +74,28 @@ class YoloReader:
         return entries
 
     def _locate_splits(self, problems: Problems) -> None:
-        layout = self._layout
-        for split, sources in layout.splits.items():
-            for written in sources:
-                if found := self._folders.locate(written, layout.bases):
-                    self._sources.setdefault(split, []).append(found)
-                elif split == "train":
-                    self._sources.setdefault(split, [])
-                    self._lost.append(written)
-                else:  # Roboflow names all three splits, also those that it leaves out
-                    problems.warn(layout.file, "split whose path is missing; skipped", f"{split}: {written}")
+        places = locate_sources(self._layout, self._folders, self._is_labelled)
+        for split, sources in self._layout.splits.items():
+            lost = [written for written in sources if not self._folders.existing(places[written])]
+            # Ultralytics needs no `test`, and Roboflow names `../valid/images` also where it exports none.
+            is_optional = split == "test" or sources == ["../valid/images"]
+            if lost == sources and is_optional and not any(self._has_remains(places[each]) for each in lost):
+                problems.warn(
+                    self._layout.file, "split that is named but absent; skipped", f"{split}: {lost[0]}"
+                )
+            else:
+                self._sources[split] = [places[written] for written in sources if written not in lost]
+                self._lost[split] = lost
+
+    def _has_remains(self, lost: Path) -> bool:
+        """Whether a missing image folder's labels, or the split's folder around it, are still there."""
+        labels = Path(*("labels" if part == "images" else part for part in lost.parts))
+        around = usual_name(lost.parent.name) and lost.parent not in self._layout.homes
+        return any(map(self._folders.existing, [labels, lost.parent] if around else [labels]))
+
+    def _is_labelled(self, source: Path) -> bool:
+        """Whether `source` is a list file, or a folder with an image that has a label file."""
+        return source.is_file() or any(map(self._label_file, filter(is_image, self._folders.walk(source))))
 
     def _guess_splits(self, root: Path, files: Sequence[Path]) -> None:
         if not any(file.suffix.lower() == ".txt" for file in files):
@@ -106,57 +112,53 @@ class YoloReader:
             for image in images
             if image.parent in labelled or "images" in image.parts[len(root.parts) :]
         ]
-        self._sources = self._sources or group_by_folder(images, root)
+        self._sources = self._sources or group_by_folder(images, root, self._layout.names)
 
     def _read_list(self, listing: Path, problems: Problems) -> list[LabelledImage]:
-        entries, bases = [], [listing.parent, *self._layout.bases]
-        for row, line in read_lines(listing, problems):
-            if image := self._folders.locate(line, bases):
-                entries.append(self._entry(image, problems))
-                continue
-            *parents, name = path_parts(line) or [line]
-            image = (self._folders.locate("/".join(parents), bases) or listing.parent) / name
-            if label_file := self._label_file(image):
-                entries.append(LabelledImage(image.stem, image, label_file, found=False))
+        entries, lines = [], read_lines(listing, problems)
+        bases = list(dict.fromkeys([listing.parent, *self._layout.homes]))
+        if listing.is_relative_to(self._layout.start):
+            bases.insert(1, self._layout.start)
+        found = self._folders.locate([line for _, line in lines], [bases])
+        for row, line in lines:
+            if line in found:
+                entries.append(self._entry(found[line], problems))
+            elif image := self._labelled_place(line, bases):
+                entries.append(
+                    LabelledImage(image.stem, image, self._label_file(image) or image, found=False)
+                )
             else:
                 problems.warn(listing, NOT_THERE, f"line {row}, {line}")
         return entries
 
-    def _entry(self, image: Path, problems: Problems) -> LabelledImage:
-        file = self._label_file(image)
-        entry = LabelledImage(image.stem, image, file or image)
-        if file is None:
-            problems.warn(image, NO_LABEL_FILE)
-            return entry
-        for row, line in read_lines(file, problems):
-            try:
-                entry.labels.append(self._label(f"line {row}", line))
-            except ValueError as error:
-                problems.error(file, BAD_OBJECT, f"line {row}: {error}")
-        return entry
+    def _labelled_place(self, written: str, bases: Sequence[Path]) -> Path | None:
+        """Where a listed image that is missing would be, if its label file is there."""
+        places = [base.joinpath(*tail) for tail in tails(path_parts(written))[:-1] for base in bases]
+        return next(filter(self._label_file, [*places, join(bases[0], written)]), None)
 
-    def _label(self, where: str, line: str) -> Label:
-        index, *values = map(number, line.split())
-        names = self._layout.names
-        count = len(names) or MAX_CLASSES
-        if not (index.is_integer() and 0 <= index < count):
-            raise ValueError(f"class {index:g} is not one of 0 to {count - 1}")
-        if self._layout.has_keypoints:
-            values = values[:4]
-        if len(values) == 4:
-            x, y, width, height = values
-            box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
-        elif len(values) >= 6 and len(values) % 2 == 0:
-            box = enclosing_box([values])
-        else:
-            raise ValueError(
-                f"{len(values) + 1} values, but a row is `class x y width height`, or a class and a polygon"
-            )
-        if max(values) > 2:
-            raise ValueError(
-                f"{max(values):g} is no fraction of the image's size; divide pixels by that size"
-            )
-        return Label(where, names[int(index)] if names else str(int(index)), box)
+    def _entry(self, image: Path, problems: Problems) -> LabelledImage:
+        if (file := self._label_file(image)) is None:
+            problems.warn(image, NO_LABEL_FILE)
+        return LabelledImage(image.stem, image, file or image)
+
+    def _read_labels(self, entries: Sequence[LabelledImage], problems: Problems) -> None:
+        files = [
+            (each, read_lines(each.label_file, problems)) for each in entries if each.label_file != each.path
+        ]
+        tracked = are_tracked(line for _, lines in files for _, line in lines)
+        for entry, lines in files:
+            seen = set()
+            for row, line in lines:
+                try:
+                    label = read_row(f"line {row}", line, self._layout, tracked)
+                except ValueError as error:
+                    problems.error(entry.label_file, BAD_OBJECT, f"line {row}: {error}")
+                    continue
+                if (label.name, label.box) in seen:
+                    problems.warn(entry.label_file, "row that repeats another; used once", label.where)
+                else:
+                    seen.add((label.name, label.box))
+                    entry.labels.append(label)
 
     def _label_file(self, image: Path) -> Path | None:
         found = (
@@ -169,8 +171,10 @@ class YoloReader:
         mirrors = [
             self._folders.find(each.parent, ["labels", *folder.parts[len(each.parts) :]])
             for each in (folder, *folder.parents)
-            if each == folder or each.name.lower() in ("images", "jpegimages")
+            if each.name.lower() in ("images", "jpegimages")
         ]
+        if folder not in self._layout.homes:  # what lies beside the dataset is not its own
+            mirrors.append(self._folders.find(folder.parent, ["labels"]))
         return list(filter(None, [*mirrors, self._folders.find(folder, ["labels"]), folder]))
 
 

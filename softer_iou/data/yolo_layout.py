@@ -1,19 +1,20 @@
 """A YOLO dataset's class names and splits: Ultralytics' YAML file, Darknet's `.data` file, or neither."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from softer_iou.data.folders import Folders, path_parts
+from softer_iou.data.folders import Folders, join, path_parts, tails
 from softer_iou.data.labels import BAD_FILE, class_name, read_lines
 from softer_iou.data.problems import Problems
-from softer_iou.data.splits import plain_split
+from softer_iou.data.splits import plain_split, usual_name
+from softer_iou.files import load_yaml
 
 MAX_CLASSES = 100_000
 
+_DESCRIPTIONS = ("data", "dataset")
 _NAME_FILES = ("classes.txt", "labels.txt", "names.txt", "_darknet.labels")
 
 
@@ -22,7 +23,8 @@ class Layout:
     """What the description `file` says; without one, `file` is the dataset's folder."""
 
     file: Path
-    bases: list[Path]  # what the paths in `splits` are relative to
+    start: Path  # what the description says that the paths in `splits` are relative to
+    homes: list[Path]  # the folders that the user named, by giving them or the description in them
     names: tuple[str, ...] = ()
     splits: dict[str, list[str]] = field(default_factory=dict)  # image folders or list files, as written
     has_keypoints: bool = False
@@ -39,15 +41,13 @@ def read_layout(root: Path, files: Sequence[Path], folders: Folders, problems: P
 
     def rank(layout: Layout) -> tuple[int, bool, bool]:
         file = layout.file
-        return len(file.parts), file.suffix.lower() == ".data", file.stem.lower() not in ("data", "dataset")
+        return len(file.parts), file.suffix.lower() == ".data", file.stem.lower() not in _DESCRIPTIONS
 
-    layout = min(layouts, key=rank, default=Layout(root, [root]))
+    layout = min(layouts, key=rank, default=Layout(root, root, []))
+    layout.homes = list(dict.fromkeys([*layout.homes, root]))
     for other in layouts:
-        if rank(other) == rank(layout) and (other.names, other.splits, other.bases) != (
-            layout.names,
-            layout.splits,
-            layout.bases,
-        ):
+        differs = (other.names, other.splits, other.start) != (layout.names, layout.splits, layout.start)
+        if rank(other) == rank(layout) and differs:
             cause = "two descriptions of the dataset; give the one to use as the path"
             problems.error(layout.file, cause, str(other.file))
     if not layout.names:
@@ -62,24 +62,59 @@ def read_layout(root: Path, files: Sequence[Path], folders: Folders, problems: P
     return layout
 
 
+def locate_sources(layout: Layout, folders: Folders, is_labelled: Callable[[Path], bool]) -> dict[str, Path]:
+    """Where each path in `layout.splits` is, or would be if it were there.
+
+    A dataset that was moved or copied still names its old place. So a path that leads out of `layout.homes`
+    is matched there by its longest tail, and all other paths into that old place then follow it.
+    """
+    targets = {written: join(layout.start, written) for each in layout.splits.values() for written in each}
+    at_home = {each for each in targets.values() if any(map(each.is_relative_to, layout.homes))}
+    taken = set(filter(None, map(folders.existing, at_home)))
+    # Where some paths are right as they stand, another one that is missing was lost, and has not moved.
+    strays = [each for each in dict.fromkeys(targets.values()) if not (taken and each in at_home)]
+    moves: dict[Path, Path] = {}
+    for target in strays:
+        for tail, home in product(tails(target.parts[1:])[:-1], layout.homes):
+            old, copy = target.parents[len(tail) - 1], folders.find(home, tail)
+            drops_split = plain_split(old.name) and not any(map(usual_name, tail))
+            if (
+                copy
+                and copy not in taken
+                and not drops_split
+                and (is_labelled(copy) or not folders.existing(target))
+            ):
+                moves.setdefault(old, home)
+                taken.add(copy)
+                break
+    for written, target in targets.items():
+        moved = [new / target.relative_to(old) for old, new in moves.items() if target.is_relative_to(old)]
+        if moved and target in strays:
+            targets[written] = next(filter(folders.existing, moved), moved[0])
+    return {written: folders.existing(target) or target for written, target in targets.items()}
+
+
 def _ultralytics(file: Path, folders: Folders, problems: Problems) -> Layout | None:
     content = file.read_bytes()
     try:
-        # The base loader builds only strings, lists and dicts, so a class named `no` or `007` keeps its name.
-        document = yaml.load(content, yaml.BaseLoader)
+        document = load_yaml(content, "it", as_text=True)
         if not isinstance(document, dict) or not ("names" in document or {"nc", "train"} <= document.keys()):
+            if not document and file.stem.lower() in _DESCRIPTIONS:
+                raise ValueError("it is empty")
             return None
-        home, parts = file.parent, path_parts(path := _texts(document, "path", "")[0])
-        bases = [folders.locate(path, [home]), home, folders.find(home.parent, parts) if parts else None]
-        layout = Layout(
-            file, list(filter(None, bases)), _yaml_names(document), has_keypoints="kpt_shape" in document
-        )
+        home, path = file.parent, _texts(document, "path", "")[0]
+        # Ultralytics looks from where it runs, and then in a `datasets` folder there or beside it.
+        starts = [
+            join(base, path) for base in (home, home / "datasets", home.parent / "datasets", home.parent)
+        ]
+        start = next(filter(None, map(folders.existing, starts)), starts[0])
+        layout = Layout(file, start, [home], _yaml_names(document), has_keypoints="kpt_shape" in document)
         for key in document:
             if (split := plain_split(key)) and (sources := _texts(document, key)):
                 layout.splits[split] = sources
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        if b"names" in content:
-            problems.error(file, BAD_FILE, " ".join(str(error).split()))
+    except ValueError as error:
+        if b"names" in content or file.stem.lower() in _DESCRIPTIONS:
+            problems.error(file, BAD_FILE, str(error))
         return None
     return layout
 
@@ -116,11 +151,13 @@ def _darknet(file: Path, folders: Folders, problems: Problems) -> Layout | None:
     if "names" not in settings:
         return None
     # Paths are relative to where Darknet ran, which is usually just above its `cfg` or `data` folder.
-    layout = Layout(file, list(file.parents[: 2 if file.parent.name.lower() in ("cfg", "data") else 1]))
-    if names := folders.locate(settings["names"], layout.bases):
+    homes = list(file.parents[: 2 if file.parent.name.lower() in ("cfg", "data") else 1])
+    layout, written = Layout(file, homes[-1], homes), settings["names"]
+    inside = [folders.find(home, tail) for tail in tails(path_parts(written))[:-1] for home in homes]
+    if names := next(filter(None, inside), None) or folders.existing(join(layout.start, written)):
         layout.names = _names_in(names, problems)
     else:
-        problems.error(file, "class list that is missing; restore it or correct the path", settings["names"])
+        problems.error(file, "class list that is missing; restore it or correct the path", written)
     layout.splits = {
         split: [value] for key, value in settings.items() if value and (split := plain_split(key))
     }

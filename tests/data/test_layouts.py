@@ -156,6 +156,64 @@ def test_a_stray_file_of_another_format_does_not_hide_the_set(tmp_path, caplog):
     assert "YOLO is read, and not VOC" in caplog.text
 
 
+def test_formats_that_disagree_are_refused(tmp_path):
+    write_set("coco", tmp_path)
+    write_labels("voc", tmp_path / "Annotations", {**LABELS, "a": LABELS["a"][:1]})
+    with pytest.raises(UserError, match="several formats that disagree"):
+        load_dataset(tmp_path)
+    assert labels_of(load_dataset(tmp_path / "annotations.json")) == LABELS
+
+
+@pytest.mark.parametrize("splits", [["all"], ["train", "val"]])
+@pytest.mark.parametrize("format_", ["voc", "yolo"])
+def test_a_class_folder_named_train_is_no_split(tmp_path, format_, splits):
+    for split in splits:
+        for name in ("bus", "car", "train"):
+            folder = tmp_path / split / name
+            write_images(folder, [f"{split}_{name}"])
+            write_labels(format_, folder, {f"{split}_{name}": LABELS["a"]})
+    assert list_splits(tmp_path) == splits
+    for split in splits:
+        ids = [image.id for image in load_dataset(tmp_path, split).images]
+        assert ids == [f"{split}_bus", f"{split}_car", f"{split}_train"]
+
+
+def test_class_folders_are_told_by_the_class_names(tmp_path):
+    for name in ("ant", "train"):
+        write_images(tmp_path / name)
+        write_labels("voc", tmp_path / name)
+    assert list_splits(tmp_path) == ["all"]
+    (tmp_path / "ant").rename(tmp_path / "extra")
+    assert list_splits(tmp_path) == ["train", "other"]
+
+
+@pytest.mark.parametrize("format_", ["voc", "yolo"])
+def test_one_name_in_two_folders(tmp_path, format_):
+    for folder, labels in {"cam1": LABELS, "cam2": VAL_LABELS}.items():
+        write_images(tmp_path / "images" / folder, labels)
+        write_labels(format_, tmp_path / "labels" / folder, labels)
+    found = {image.id: (image.path.parent.name, len(image.boxes)) for image in load_dataset(tmp_path).images}
+    assert found == {
+        "cam1/a": ("cam1", 2),
+        "cam1/b": ("cam1", 1),
+        "c": ("cam1", 0),
+        "cam2/a": ("cam2", 1),
+        "cam2/b": ("cam2", 0),
+    }
+
+
+def test_votts_lists_per_class(tmp_path, caplog):
+    write_set("voc", tmp_path)
+    for tag, flags in {"ant": (1, -1, -1), "big_bee": (1, 1, -1)}.items():
+        write(tmp_path / "ImageSets" / "Main" / f"{tag}_train.txt", f"a.jpg {flags[0]}\nc.jpg {flags[2]}")
+        write(tmp_path / "ImageSets" / "Main" / f"{tag}_val.txt", f"b.jpg {flags[1]}")
+    ids = {
+        name: [image.id for image in load_dataset(tmp_path, name).images] for name in list_splits(tmp_path)
+    }
+    assert ids == {"train": ["a", "c"], "val": ["b"]}
+    assert not caplog.records
+
+
 def test_other_formats_get_the_list_of_ours(tmp_path):
     write_images(tmp_path)
     write(tmp_path / "a.json", json.dumps({"imagePath": "a.jpg", "shapes": []}))

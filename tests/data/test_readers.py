@@ -1,6 +1,8 @@
 import json
 import re
+import tracemalloc
 
+import numpy as np
 import pytest
 from data.sample_sets import (
     LABELS,
@@ -111,6 +113,9 @@ def test_with_classes(tmp_path):
         ("<size>.*</size>", ""),
         ("<width>80", "<width>0"),
         ("<width>80", "<width>640"),
+        ("<width>80</width><height>40", "<width>40</width><height>80"),
+        ("<width>80</width><height>40", "<width>1</width><height>1"),
+        ("<xmin>", "<!-- checked --><xmin>"),
         ("<name>", "<name>\n  "),
         (r"</?\w+>", lambda match: match[0].upper()),
         ("<annotation>", '\n<?xml version="1.0"?><annotation verified="yes">'),
@@ -140,8 +145,14 @@ def test_voc_corners_classes_and_image_types(tmp_path, suffix):
         ("1.0\t5e-1  0.5 1 1", ""),
         ("1 0 0.5 0.5 0 1 1", ""),
         ("1 0.5 0.5 1 1 0.2 0.2 2 0.3 0.3 2", "kpt_shape: [2, 3]"),
+        ("1 0.5 0.5 1 1 0.2 0.2 2 0 0 0", ""),
+        ("1 0.5 0.5 1 1 0.88", ""),
+        ("1 0.5 0.5 1 1 17", ""),
+        ("1 0.5 0.5 1 1 0.88 2", ""),
+        ("1 0.5 0.5 1 1 0.88 1", ""),
+        ("1 0.5 0.5 1 1\n1 0.50 0.50 1 1", ""),
     ],
-    ids=["box", "polygon", "pose"],
+    ids=["box", "polygon", "pose", "bare pose", "confidence", "track", "both", "first track", "repeated"],
 )
 def test_yolo_rows(tmp_path, row, description):
     write_set("yolo", tmp_path)
@@ -157,6 +168,61 @@ def test_yolo_names_stay_text_or_default_to_numbers(tmp_path, caplog):
     assert "named by number" in caplog.text
     write(tmp_path / "data.yaml", "names: [no, 010]\ndownload: !!python/name:no_such_module.function ''")
     assert load_dataset(tmp_path).class_names == ("no", "010")
+
+
+def test_a_high_class_number_costs_little(tmp_path):
+    write_set("yolo", tmp_path)
+    (tmp_path / "classes.txt").unlink()
+    write(tmp_path / "labels" / "b.txt", "99999 0.5 0.5 1 1")
+    tracemalloc.start()
+    dataset = load_dataset(tmp_path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert labels_of(dataset)["b"] == [("99999", (0, 0, 80, 40))]
+    assert peak < 40e6
+
+
+@pytest.mark.parametrize("degrees", [0, 30, 90, 200.5])
+@pytest.mark.parametrize("format_", ["coco", "voc"])
+def test_cvats_rotation_gives_the_enclosing_box(tmp_path, format_, degrees):
+    write_set(format_, tmp_path, labels := {"a": [("ant", (30, 16, 50, 24))]})
+    if format_ == "coco":
+        document = coco_document(labels)
+        document["annotations"][0]["attributes"] = {"occluded": False, "rotation": degrees}
+        write(tmp_path / "annotations.json", json.dumps(document))
+    else:
+        rotation = (
+            f"<attributes><attribute><name>rotation</name><value>{degrees}</value></attribute></attributes>"
+        )
+        write(
+            tmp_path / "Annotations" / "a.xml",
+            voc_text("a", labels["a"]).replace("<pose>", f"{rotation}<pose>"),
+        )
+    corners = 40 + 20j + np.array([10 + 4j, 10 - 4j, -10 + 4j, -10 - 4j]) * np.exp(1j * np.radians(degrees))
+    expected = [corners.real.min(), corners.imag.min(), corners.real.max(), corners.imag.max()]
+    np.testing.assert_allclose(load_dataset(tmp_path).images[0].boxes[0], expected)
+
+
+@pytest.mark.parametrize("encoding", ["gb2312", "GBK", "Shift_JIS", "Big5", "UTF-16"])
+def test_xml_in_the_encoding_that_it_declares(tmp_path, encoding):
+    write_set("voc", tmp_path, labels := {"a": [("犬", (8, 4, 24, 20))]})
+    text = f'<?xml version="1.0" encoding="{encoding}"?>' + voc_text("a", labels["a"])
+    write(tmp_path / "Annotations" / "a.xml", text.encode(encoding))
+    assert labels_of(load_dataset(tmp_path)) == labels
+
+
+def test_an_absent_image_with_neither_size_nor_labels(tmp_path):
+    document = coco_document()
+    document["images"].append({"id": 9, "file_name": "images/later.jpg", "width": None, "height": None})
+    assert labels_of(load_coco(tmp_path, document)) == LABELS
+    assert labels_of(load_dataset(tmp_path, need_images=False)) == {**LABELS, "later": []}
+
+
+@pytest.mark.parametrize("counts", [[324, 16, 2860], "T:`0\\i2"])
+def test_run_length_masks_stay_as_written(tmp_path, counts):
+    document, mask = coco_document(), {"size": [40, 80], "counts": counts}
+    document["annotations"][0]["segmentation"] = mask
+    assert load_coco(tmp_path, document).images[0].segmentations == [mask, None]
 
 
 JSON_VALUES = st.recursive(
