@@ -34,7 +34,10 @@ def paired_iou(a: Tensor, b: Tensor) -> Tensor:
         return (high - low).clamp(min=0).prod(-1)
 
     shared = area(a[..., :2].maximum(b[..., :2]), a[..., 2:].minimum(b[..., 2:]))
-    return shared / (area(a[..., :2], a[..., 2:]) + area(b[..., :2], b[..., 2:]) - shared).clamp(min=1e-12)
+    union = area(a[..., :2], a[..., 2:]) + area(b[..., :2], b[..., 2:]) - shared
+    return shared / union.clamp(
+        min=1e-30 if union.dtype == torch.float64 else 1e-12
+    )  # degrees make tiny areas
 
 
 class CornerTransform:

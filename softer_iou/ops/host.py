@@ -23,4 +23,5 @@ def transfer(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     flat = [tensors[i].detach().contiguous().view(-1) for i in order]
     parts = [part.as_strided(part.shape, (1,)).view(torch.uint8) for part in flat]
     arrived = dict(zip(order, torch.cat(parts).to(device).split([len(part) for part in parts]), strict=True))
-    return [arrived[i].view(tensor.dtype).view(tensor.shape) for i, tensor in enumerate(tensors)]
+    # Views of one block, each of its own type, could not be saved, and each would pickle the whole block.
+    return [arrived[i].view(tensor.dtype).view(tensor.shape).clone() for i, tensor in enumerate(tensors)]

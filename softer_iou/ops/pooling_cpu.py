@@ -11,7 +11,7 @@ from numba import njit, prange, uint64
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from softer_iou.ops.threads import match_torch_threads, parallel_kernel
+from softer_iou.ops.threads import ParallelKernel
 
 Array = np.ndarray
 _PAD = 16  # rows a power of two apart would share a few cache sets
@@ -25,7 +25,7 @@ class Taps(NamedTuple):
     weights: Tensor
 
 
-@parallel_kernel
+@ParallelKernel
 def _forward(
     rois: Array, images: Array, y0: Array, ny: Array, wy: Array, x0: Array, nx: Array, wx: Array,
     level: Array, out: Array, threads: int,
@@ -59,7 +59,7 @@ def _forward(
                     out[r, channel, n] = by_bin[uint64(n * pitch + channel)]
 
 
-@parallel_kernel
+@ParallelKernel
 def _feature_gradient(
     rois: Array, images: Array, y0: Array, ny: Array, wy: Array, x0: Array, nx: Array, wx: Array,
     grad: Array, grad_level: Array, threads: int,
@@ -82,7 +82,7 @@ def _feature_gradient(
                                 cells[a + k] += weight * by_bin[source + k]
 
 
-@parallel_kernel
+@ParallelKernel
 def _weight_gradient(
     rois: Array, images: Array, y0: Array, ny: Array, wy: Array, x0: Array, nx: Array, wx: Array,
     level: Array, grad: Array, grad_wy: Array, grad_wx: Array, threads: int,
@@ -127,9 +127,8 @@ class CpuContraction(torch.autograd.Function):
         taps, maps = rest[:6], rest[6:]
         shape = len(images), maps[0].shape[3], taps[0].shape[1], taps[3].shape[1]
         out = torch.from_numpy(np.empty(shape, maps[0].dtype))  # NumPy asks for huge pages, which fill faster
-        threads = match_torch_threads()
         for index, level in enumerate(maps):
-            _forward(np.flatnonzero(levels == index), images, *taps, level, out.flatten(2).numpy(), threads)
+            _forward(np.flatnonzero(levels == index), images, *taps, level, out.flatten(2).numpy())
         return out
 
     @staticmethod
@@ -140,11 +139,10 @@ class CpuContraction(torch.autograd.Function):
         taps, maps = rest[:6], rest[6:]
         grads = [torch.zeros_like(t) if need else None for t, need in zip(inputs, needed, strict=True)]
         grad_wy, grad_wx = grads[4], grads[7]
-        threads = match_torch_threads()
         for index, (level, grad_level) in enumerate(zip(maps, grads[8:], strict=True)):
             rois = np.flatnonzero(levels == index)
             if grad_level is not None:
-                _feature_gradient(rois, images, *taps, grad, grad_level.numpy(), threads)
+                _feature_gradient(rois, images, *taps, grad, grad_level.numpy())
             if grad_wy is not None and grad_wx is not None:
-                _weight_gradient(rois, images, *taps, level, grad, grad_wy.numpy(), grad_wx.numpy(), threads)
+                _weight_gradient(rois, images, *taps, level, grad, grad_wy.numpy(), grad_wx.numpy())
         return tuple(grads)

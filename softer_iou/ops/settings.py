@@ -1,5 +1,6 @@
 """The allowed values of the operators' settings, by name."""
 
+import warnings
 from collections.abc import Callable
 from math import inf
 from numbers import Integral
@@ -7,6 +8,13 @@ from typing import Any
 
 METHODS = ("linear", "gaussian", "gompertz")
 OVERLAPS = ("iou", "diou")
+# The settings of Soft-NMS's curves: the method that reads each, and its default.
+_CURVE_SETTINGS = (
+    ("sigma", "gaussian", 0.5),
+    ("iou_threshold", "linear", 0.3),
+    ("b", "gompertz", 5),
+    ("c", "gompertz", 4),
+)
 
 _Rule = tuple[Callable[[Any], bool], str]
 _FRACTION: _Rule = (lambda value: 0 <= value <= 1, "from 0 to 1")
@@ -30,3 +38,13 @@ def check_settings(**settings: Any) -> None:
     for name, value in settings.items():
         if value is not None and name in _RULES and not _RULES[name][0](value):
             raise ValueError(f"{name} must be {_RULES[name][1]}, not {value!r}")
+
+
+def warn_of_unused(method: str, *values: float) -> None:
+    """Warn if sigma, iou_threshold, b or c, given in that order, was changed though `method` ignores it."""
+    for (name, reader, default), value in zip(_CURVE_SETTINGS, values, strict=True):
+        if value != default and method != reader:
+            message = (
+                f"{name}={value} has no effect with method={method!r}: remove it, or give method={reader!r}"
+            )
+            warnings.warn(message, stacklevel=3)

@@ -8,7 +8,7 @@ What holds for every function here:
 - The rows kept come back as int64 indices on the device of `boxes`: by image, then best first, and the
   lower index first among equals. `max_output` keeps the first so many of each image.
 - A row whose box or score is NaN or infinite is dropped. A box that is inverted or has no area overlaps
-  nothing. Geometry is never computed in less than float32.
+  nothing. Geometry is computed in float32, or in float64 for float64 boxes, as map coordinates need.
 - `overlap` is "iou", or "diou": IoU minus the squared distance between the centres over the squared
   diagonal of the enclosing box, and not below 0.
 - Bad shapes or settings, and more than two million boxes in one image, raise ValueError.
@@ -20,22 +20,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from softer_iou.ops.inputs import MAX_CANDIDATES, array, candidates, on_host, tensors_beside
+from softer_iou.ops.arguments import (
+    MAX_CANDIDATES,
+    candidate_arrays,
+    checked_array,
+    on_device_of,
+    on_host,
+    precision,
+)
 from softer_iou.ops.kernels.greedy import greedy
 from softer_iou.ops.kernels.overlap import Curve
 from softer_iou.ops.kernels.soft import matrix, soft
 from softer_iou.ops.kernels.sorting import best_rows
-from softer_iou.ops.settings import METHODS, check_settings
+from softer_iou.ops.settings import METHODS, check_settings, warn_of_unused
 
 
 def rank(
     boxes: Tensor, scores: Tensor, images: Tensor | None = None, max_output: int | None = None
 ) -> Tensor:
     """The finite rows in order, with no suppression."""
-    box_array, score_array, _, image_array = candidates(
-        boxes, scores, None, images, _precision(boxes, scores)
+    box_array, score_array, _, image_array = candidate_arrays(
+        boxes, scores, None, images, precision(boxes, scores)
     )
-    return tensors_beside(boxes, best_rows(box_array, score_array, image_array, _limit(max_output)))[0]
+    return on_device_of(boxes, best_rows(box_array, score_array, image_array, _limit(max_output)))[0]
 
 
 def nms(
@@ -52,10 +59,10 @@ def nms(
 
     For each class the result is that of `torchvision.ops.nms` on the CPU, in float32 and in float64.
     """
-    dtype = _precision(boxes, scores)
+    dtype = precision(boxes, scores)
     settings = _greedy_settings(float(iou_threshold), overlap, max_output, dtype)
-    inputs = candidates(boxes, scores, classes, images, dtype)
-    return tensors_beside(boxes, greedy(*inputs, *settings, inputs[1][:0]))[0]
+    inputs = candidate_arrays(boxes, scores, classes, images, dtype)
+    return on_device_of(boxes, greedy(*inputs, *settings, inputs[1][:0]))[0]
 
 
 def iou_guided_nms(
@@ -74,11 +81,15 @@ def iou_guided_nms(
     It is greedy NMS in order of `pred_ious`, in which a kept box takes the highest score among itself and
     the boxes that it removes. A row whose predicted IoU is not finite is dropped.
     """
-    dtype = _precision(boxes, scores)
+    dtype = precision(boxes, scores)
     threshold, diou, limit = _greedy_settings(float(iou_threshold), overlap, max_output, dtype)
     guide, *host = on_host(pred_ious, boxes, scores, classes, images)
-    box_array, score_array, class_array, image_array = candidates(host[0], host[1], host[2], host[3], dtype)
-    ranking = np.where(np.isfinite(score_array), array("pred_ious", guide, score_array.shape, dtype), np.nan)
+    box_array, score_array, class_array, image_array = candidate_arrays(
+        host[0], host[1], host[2], host[3], dtype
+    )
+    ranking = np.where(
+        np.isfinite(score_array), checked_array("pred_ious", guide, score_array.shape, dtype), np.nan
+    )
     inherited, result = score_array.copy(), np.full_like(score_array, np.nan)
     kept = greedy(box_array, ranking, class_array, image_array, threshold, diou, MAX_CANDIDATES, inherited)
     result[kept] = inherited[kept]
@@ -100,7 +111,7 @@ def soft_nms(
     b: float = 5.0,
     c: float = 4.0,
 ) -> tuple[Tensor, Tensor]:
-    """Soft-NMS (Bodla et al. 2017), in float32. Returns the rows emitted and their lowered scores.
+    """Soft-NMS (Bodla et al. 2017). Returns the rows emitted and their lowered scores, as float32.
 
     The best remaining box is emitted, and every other score is multiplied by f(u), u being its overlap
     with that box. A score < `min_score` is discarded, at the start too. With `max_output` it stops early.
@@ -108,11 +119,13 @@ def soft_nms(
     - "linear": f = 1 - u where u > `iou_threshold`, else 1.
     - "gaussian": f = exp(-u² / `sigma`).
     - "gompertz": f = (1 - exp(-`b` exp(-`c` u))) / (1 - exp(-`b`)).
+
+    A setting of another method than the chosen one has no effect, and changing it gives a warning.
     """
+    warn_of_unused(method, sigma, iou_threshold, b, c)
     settings = _soft_settings(method, sigma, iou_threshold, b, c, min_score, overlap)
-    keep, lowered = tensors_beside(
-        boxes, *soft(*candidates(boxes, scores, classes, images), *settings, _limit(max_output))
-    )
+    inputs = candidate_arrays(boxes, scores, classes, images, precision(boxes), torch.float32)
+    keep, lowered = on_device_of(boxes, *soft(*inputs, *settings, _limit(max_output)))
     return keep, lowered
 
 
@@ -131,14 +144,15 @@ def matrix_nms(
     b: float = 5.0,
     c: float = 4.0,
 ) -> tuple[Tensor, Tensor]:
-    """Matrix NMS (Wang et al. 2020), in float32. Returns the rows kept and their lowered scores.
+    """Matrix NMS (Wang et al. 2020). Returns the rows kept and their lowered scores, as float32.
 
     Score j is multiplied by the least f(u_ij) / f(m_i) over the better boxes i, or by 1 if that is less.
     m_i is the largest overlap of box i with a box better than itself; a box with f(m_i) = 0 lowers nothing.
     f and the settings are those of `soft_nms`.
     """
+    warn_of_unused(method, sigma, iou_threshold, b, c)
     settings = _soft_settings(method, sigma, iou_threshold, b, c, min_score, overlap)
-    inputs = candidates(boxes, scores, classes, images)
+    inputs = candidate_arrays(boxes, scores, classes, images, precision(boxes), torch.float32)
     return _best_with_scores(boxes, inputs[0], matrix(*inputs, *settings), inputs[3], _limit(max_output))
 
 
@@ -146,14 +160,8 @@ def _best_with_scores(
     like: Tensor, boxes: np.ndarray, scores: np.ndarray, images: np.ndarray, limit: int
 ) -> tuple[Tensor, Tensor]:
     rows = best_rows(boxes, scores, images, limit)
-    keep, chosen = tensors_beside(like, rows, scores[rows])
+    keep, chosen = on_device_of(like, rows, scores[rows])
     return keep, chosen
-
-
-def _precision(boxes: Tensor, scores: Tensor) -> torch.dtype:
-    """Float64 if either is; inputs that are not tensors are left for `candidates` to refuse."""
-    double = getattr(boxes, "dtype", None) is torch.float64 or getattr(scores, "dtype", None) is torch.float64
-    return torch.float64 if double else torch.float32
 
 
 def _limit(max_output: int | None) -> int:

@@ -5,7 +5,7 @@ from math import inf
 import torch
 from torch import Tensor
 
-from softer_iou.ops.inputs import array, candidates, on_host, tensors_beside
+from softer_iou.ops.arguments import candidate_arrays, checked_array, on_device_of, on_host, precision
 from softer_iou.ops.kernels.voting import vote_shifts
 from softer_iou.ops.settings import check_settings
 
@@ -31,27 +31,28 @@ def vote(
         exp(-(1 - u)² / sigma_t) · score^score_power / σ²
 
     without the first factor if `sigma_t` is None, and without the last if `voter_std` (n, 4; pixels) is None.
-    σ counts as at least 1e-6, and an infinite or NaN σ gives no weight. Voters whose box or score is not
-    finite are ignored. A coordinate whose weights sum to zero stays, as do two sides that would cross.
+    σ counts as at least 1e-6, or 1e-12 among float64 boxes, and an infinite or NaN σ gives no weight. Voters
+    whose box or score is not finite are ignored. A coordinate whose weights sum to zero stays, as do two
+    sides that would cross.
 
-    Returns (k, 4) on the device of `boxes`, float32 unless they are float64. It is not differentiable.
+    Returns (k, 4) on the device of `boxes`, float32 unless they or the voters are float64. It is not
+    differentiable.
     """
     check_settings(sigma_t=sigma_t, score_power=score_power, vote_threshold=vote_threshold)
     if (classes is None) != (voter_classes is None) or (images is None) != (voter_images is None):
         raise ValueError("give classes and images for both the boxes and the voters, or for neither")
     host = on_host(boxes, classes, images, voter_std, voter_boxes, voter_scores, voter_classes, voter_images)
-    voters, count = candidates(*host[4:]), boxes.shape[0]
-    kept = array("boxes", host[0], (count, 4), torch.float32)
+    dtype, count = precision(boxes, voter_boxes), boxes.shape[0]
+    voters = candidate_arrays(host[4], host[5], host[6], host[7], dtype, torch.float32)
+    kept = checked_array("boxes", host[0], (count, 4), dtype)
     shifts = vote_shifts(
         kept,
-        array("classes", host[1], (count,), torch.int64),
-        array("images", host[2], (count,), torch.int64),
+        checked_array("classes", host[1], (count,), torch.int64),
+        checked_array("images", host[2], (count,), torch.int64),
         *voters,
-        array("voter_std", host[3], (0, 4) if voter_std is None else voters[0].shape, torch.float32),
+        checked_array("voter_std", host[3], (0, 4) if voter_std is None else voters[0].shape, torch.float32),
         inf if sigma_t is None else float(sigma_t),
         float(score_power),
         float(vote_threshold),
     )
-    if boxes.dtype is torch.float64:
-        kept = array("boxes", host[0], (count, 4), torch.float64)
-    return tensors_beside(boxes, kept + shifts)[0]
+    return on_device_of(boxes, kept + shifts)[0]

@@ -15,7 +15,7 @@ from numba import njit, prange, uint64
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from softer_iou.ops.threads import match_torch_threads, parallel_kernel
+from softer_iou.ops.threads import ParallelKernel
 
 Array = np.ndarray
 _POINTS = {2: [0, 1, -1], 4: [0, 1, -1, 2, -2]}
@@ -104,12 +104,11 @@ class _Transform(torch.autograd.Function):
 
 def _apply(x: Tensor, ys: _Map, xs: _Map) -> Tensor:
     out = x.new_empty(ys.tile_size, xs.tile_size, x.shape[2], ys.tiles, xs.tiles, x.shape[5])
-    threads = match_torch_threads()
-    _separable(x.detach().contiguous().numpy(), *ys[:2], *xs[:2], out.numpy(), threads)
+    _separable(x.detach().contiguous().numpy(), *ys[:2], *xs[:2], out.numpy())
     return out
 
 
-@parallel_kernel
+@ParallelKernel
 def _separable(x: Array, iy: Array, wy: Array, ix: Array, wx: Array, out: Array, threads: int) -> None:
     size, _, images, down, across, channels = x.shape
     out_size, _, _, out_down, out_across, _ = out.shape

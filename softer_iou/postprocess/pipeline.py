@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from softer_iou.errors import UserError
-from softer_iou.ops.inputs import check_size
+from softer_iou.ops.arguments import check_size
 from softer_iou.postprocess.context import Context
 from softer_iou.postprocess.detections import INSIDE_STAGE, Detections
 from softer_iou.postprocess.fields import FIELDS

@@ -1,3 +1,5 @@
+import io
+
 import pytest
 import torch
 from ops.oracles import scene
@@ -17,7 +19,8 @@ def test_one_block_of_bytes_carries_any_tensors():
     ]
     arrived = transfer(tensors, torch.device("cpu"))
     torch.testing.assert_close(arrived, tensors, rtol=0, atol=0)
-    assert len({tensor.untyped_storage().data_ptr() for tensor in arrived}) == 1
+    assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in arrived)
+    torch.save(arrived, io.BytesIO())
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

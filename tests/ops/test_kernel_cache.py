@@ -33,6 +33,15 @@ def test_a_read_only_package_compiles_once(fresh_import, tmp_path):
     assert first.cache_misses and second.cache_hits and not second.cache_misses
 
 
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+@pytest.mark.parametrize("share_left", [0, 0.5])
+def test_a_damaged_cache_mends_itself(fresh_import, tmp_path, suffix, share_left):
+    fresh_import(tmp_path / "home")
+    (file,) = (tmp_path / "home").rglob(f"*.{suffix}")
+    file.write_bytes(file.read_bytes()[: int(share_left * file.stat().st_size)])
+    assert fresh_import(tmp_path / "home").cache_misses and fresh_import(tmp_path / "home").cache_hits
+
+
 def test_with_nowhere_to_write_it_works_and_says_what_to_set(fresh_import, tmp_path, caplog):
     fresh_import(tmp_path / "__pycache__")
     assert caplog.text.count("NUMBA_CACHE_DIR") == 1

@@ -8,8 +8,10 @@ from ops.oracles import scene, scenes
 from torch import tensor
 
 from softer_iou import ops
-from softer_iou.ops.inputs import MAX_CANDIDATES
+from softer_iou.ops.arguments import MAX_CANDIDATES
 from softer_iou.ops.settings import METHODS, OVERLAPS
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*has no effect with method")
 
 PAIR = tensor([[0.0, 0, 10, 10], [0, 0, 10, 8]]), tensor([0.9, 0.8])
 limits = st.sampled_from([None, 0, 1, 20, 300])

@@ -59,7 +59,7 @@ def test_a_bad_string_is_refused_when_it_is_read(spec, message):
 
 
 def test_the_limit_on_candidates_is_for_each_image(monkeypatch):
-    monkeypatch.setattr("softer_iou.ops.inputs.MAX_CANDIDATES", 1)
+    monkeypatch.setattr("softer_iou.ops.arguments.MAX_CANDIDATES", 1)
     assert len(Pipeline("nms")(PAIR.replace(images=[0, 1]))) == 2
     with pytest.raises(UserError, match="one image has 2 candidates"):
         Pipeline("nms")(PAIR)
@@ -109,8 +109,8 @@ def test_a_bad_plug_in_is_named(tmp_path, text, message):
 
 def test_the_manual_lists_every_stage():
     manual = (ROOT / "docs" / "stages.md").read_text(encoding="utf-8")
-    built_in = [name for name, stage in STAGES.items() if stage.function.__module__.endswith(".stages")]
-    assert built_in and not [name for name in built_in if f"| `{name}" not in manual]
+    built_in = [name for name, stage in STAGES.items() if stage.function.__module__.startswith("softer_iou.")]
+    assert built_in and not [name for name in built_in if f"`{name}" not in manual]
 
 
 def test_pipelines_are_built_from_steps_and_joined():

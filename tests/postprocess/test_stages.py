@@ -73,6 +73,16 @@ def test_voters_pass_from_one_pipeline_to_the_next():
     )
 
 
+@pytest.mark.parametrize("name", ["soft_nms", "matrix_nms", "softer_nms"])
+def test_a_setting_that_the_method_ignores_is_pointed_out(name, recwarn):
+    Pipeline(f"{name}(method=gaussian, sigma=0.4, iou_threshold=0.3, b=5)")(PAIR)
+    Pipeline(f"{name}(method=linear, iou_threshold=0.6)")(PAIR)
+    assert not [warning for warning in recwarn if "no effect" in str(warning.message)]
+    with pytest.warns(UserWarning, match="iou_threshold=0.6 has no effect .* give method='linear'"):
+        result = Pipeline(f"{name}(iou_threshold=0.6)")(PAIR)
+    assert torch.equal(result.scores, Pipeline(name)(PAIR).scores)
+
+
 def test_calibrate():
     std = Pipeline("calibrate(scale=2, power=0.5)")(PAIR).box_std
     assert std.flatten().tolist() == pytest.approx([40] * 4 + [2 * 200**0.5, 2 * 160**0.5] * 2)

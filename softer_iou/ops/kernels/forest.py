@@ -29,7 +29,7 @@ class Forest(NamedTuple):
 
 
 @kernel
-def plant(rows: ndarray, boxes: ndarray, classes: ndarray, images: ndarray) -> Forest:
+def build_forest(rows: ndarray, boxes: ndarray, classes: ndarray, images: ndarray) -> Forest:
     """Index the boxes of `rows`, which it may reorder."""
     rows, starts = by_group(rows, classes, images)
     groups, leaves = len(starts) - 1, 0
@@ -137,20 +137,20 @@ def boxes_in(corners: ndarray, node: int) -> Box:
 
 
 @inline
-def search(forest: Any, root: int, box: Box, min_area: float, found: ndarray) -> int:
-    """Put in `found` the nodes, from `root` down, whose bounds may share more than `min_area` with `box`.
+def find_nearby(forest: Any, root: int, box: Box, min_area: float, nearby: ndarray) -> int:
+    """Put in `nearby` the nodes, from `root` down, whose bounds may share more than `min_area` with `box`.
 
     Parents come before their children. Returns how many there are.
     """
-    found[0] = root
+    nearby[0] = root
     done, count = 0, 1
     while done < count:
-        node = found[np.uint32(done)]
+        node = nearby[np.uint32(done)]
         done += 1
         if node >= forest.leaves:
             bits = intersection(box, boxes_in(forest.corners, node)) > min_area
             while bits:
-                found[np.uint32(count)] = forest.members[np.uint64(node * WIDTH + first_lane(bits))]
+                nearby[np.uint32(count)] = forest.members[np.uint64(node * WIDTH + first_lane(bits))]
                 count += 1
                 bits &= bits - 1
     return count

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from numba import njit
+from numba.core.caching import FunctionCache
 
 _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
@@ -18,6 +19,17 @@ inline = njit(
 )
 
 
+class _MendingCache(FunctionCache):
+    """Numba's cache on disk, in which a damaged entry is compiled again and overwritten."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # unpickling damaged bytes can raise anything
+            self.flush()
+            return None
+
+
 def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile `function` on first use and cache it: beside its file, or else in the user's cache folder."""
     # Numba watches only the function's own file, so a change to a callee elsewhere would go unnoticed.
@@ -25,7 +37,7 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
     function.__qualname__ += f"_{_SOURCES:08x}"
     compiled = njit(error_model="numpy", nogil=True, no_cfunc_wrapper=True, **options)(function)
     try:
-        compiled.enable_caching()
+        compiled._cache = _MendingCache(function)
     except RuntimeError:
         _warn_uncached()
     return compiled

@@ -148,6 +148,13 @@ def where(typing: Any, bits: Any, x: Any, y: Any) -> Any:
 
 
 @intrinsic
+def as_float32(typing: Any, x: Any) -> Any:
+    """`x` rounded to float32, if it is not that already."""
+    narrow = Lanes(types.float32)
+    return narrow(x), lambda c, b, s, args: b.fptrunc(args[0], c.get_value_type(narrow))
+
+
+@intrinsic
 def first_lane(typing: Any, bits: Any) -> Any:
     """The position of the lowest set bit."""
     return types.int64(types.int64), lambda c, b, s, args: b.cttz(args[0], ir.IntType(1)(0))

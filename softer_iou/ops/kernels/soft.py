@@ -3,10 +3,11 @@
 import numpy as np
 from numpy import ndarray
 
-from softer_iou.ops.kernels.forest import Forest, blank, box_of, boxes_in, by_slot, plant, search
+from softer_iou.ops.kernels.forest import Forest, blank, box_of, boxes_in, build_forest, by_slot, find_nearby
 from softer_iou.ops.kernels.jit import inline, kernel
 from softer_iou.ops.kernels.lanes import (
     WIDTH,
+    as_float32,
     first_lane,
     highest,
     load,
@@ -39,10 +40,10 @@ def soft(
     score's row. So a pick costs only the leaves that it overlaps and the path above them.
     """
     rows = finite_rows(boxes, scores, floor)
-    forest = plant(rows, boxes, classes, images)
+    forest = build_forest(rows, boxes, classes, images)
     current, leaders = by_slot(forest.members, forest.leaves, scores, _GONE), forest.members.copy()
-    found, emitted = np.empty(len(forest.above), np.int64), np.empty(len(rows), np.float32)
-    count = _pick(forest, boxes, curve, floor, diou, limit, current, leaders, found, rows, emitted)
+    nearby, emitted = np.empty(len(forest.above), np.int64), np.empty(len(rows), np.float32)
+    count = _pick(forest, boxes, curve, floor, diou, limit, current, leaders, nearby, rows, emitted)
     return rows[:count], emitted[:count]
 
 
@@ -56,7 +57,7 @@ def _pick(
     limit: int,
     current: ndarray,
     leaders: ndarray,
-    found: ndarray,
+    nearby: ndarray,
     rows: ndarray,
     emitted: ndarray,
 ) -> int:
@@ -73,12 +74,11 @@ def _pick(
             box, root, slot = box_of(boxes, row), forest.roots[row], forest.slots[row]
             current[slot] = _GONE
             stale = slot // WIDTH
-            for i in range(search(forest, root, box, 0.0, found) - 1, -1, -1):
-                node = found[np.uint32(i)]
+            for i in range(find_nearby(forest, root, box, 0.0, nearby) - 1, -1, -1):
+                node = nearby[np.uint32(i)]
                 if node < forest.leaves:
-                    lowered = load(current, node) * decay(
-                        overlap(box, boxes_in(forest.corners, node), diou), curve
-                    )
+                    u = as_float32(overlap(box, boxes_in(forest.corners, node), diou))
+                    lowered = load(current, node) * decay(u, curve)
                     store(current, node, where(lowered >= floor, lowered, _GONE))
                 score, row = _promote(forest, node, current, leaders)
                 stale = forest.above[np.uint32(root)] // WIDTH if node == slot // WIDTH else stale
@@ -115,18 +115,18 @@ def matrix(
     """Every row's score after Matrix NMS; NaN for a row that is not finite or ends under `floor`."""
     rows = finite_rows(boxes, scores, floor)
     order = by_score(rows, scores, images).copy()
-    forest = plant(rows, boxes, classes, images)
-    result, found = np.full(len(scores), np.nan, np.float32), np.empty(len(forest.above), np.int64)
+    forest = build_forest(rows, boxes, classes, images)
+    result, nearby = np.full(len(scores), np.nan, np.float32), np.empty(len(forest.above), np.int64)
     # By slot: the decay of a box by the better box that it overlaps most; NaN until its turn has come.
     own_decay = np.full(len(forest.members), np.nan, np.float32)
     ones = load(np.full(WIDTH, 1.0, np.float32), 0)
     for row in order:
         box, factor, strongest = box_of(boxes, row), ones, ones * 0.0
-        for i in range(search(forest, forest.roots[row], box, 0.0, found)):
-            node = found[i]
+        for i in range(find_nearby(forest, forest.roots[row], box, 0.0, nearby)):
+            node = nearby[i]
             better = load(own_decay, node) >= 0.0
             if better:
-                u = where(better, overlap(box, boxes_in(forest.corners, node), diou), 0.0)
+                u = where(better, as_float32(overlap(box, boxes_in(forest.corners, node), diou)), 0.0)
                 strongest = maximum(u, strongest)
                 # A box whose own decay is 0 gives infinity or NaN here, and so lowers nothing.
                 factor = minimum(decay(u, curve) / load(own_decay, node), factor)

@@ -14,7 +14,11 @@ _MAX_CELLS = 256
 
 @kernel
 def sort_by(rows: ndarray, keys: ndarray) -> ndarray:
-    """`rows` by rising `keys[row]` (int64), by a radix sort of the bits in which keys differ."""
+    """`rows` by rising `keys[row]` (int64), by a radix sort of the bits in which keys differ.
+
+    Sorting is most of NMS's time: with Numba's own stable sort, NMS on 1,000 boxes or more takes 1.5 to 7
+    times as long.
+    """
     differing = 0
     for i in range(len(keys)):
         differing |= keys[i] ^ keys[0]
@@ -116,7 +120,7 @@ def by_group(rows: ndarray, classes: ndarray, images: ndarray) -> tuple[ndarray,
 
 
 @inline
-def cut(rows: ndarray, images: ndarray, limit: int) -> int:
+def keep_first(rows: ndarray, images: ndarray, limit: int) -> int:
     """Move the first `limit` rows of each image to the front, and return how many they are."""
     if len(rows) <= limit:
         return len(rows)
@@ -134,7 +138,7 @@ def cut(rows: ndarray, images: ndarray, limit: int) -> int:
 def best_rows(boxes: ndarray, scores: ndarray, images: ndarray, limit: int) -> ndarray:
     """The finite rows by image, then by falling score, at most `limit` an image."""
     rows = by_score(finite_rows(boxes, scores, -np.inf), scores, images)
-    return rows[: cut(rows, images, limit)]
+    return rows[: keep_first(rows, images, limit)]
 
 
 @kernel

@@ -3,13 +3,14 @@
 import numpy as np
 from numpy import ndarray
 
-from softer_iou.ops.kernels.forest import Forest, box_of, boxes_in, plant, search
+from softer_iou.ops.kernels.forest import Forest, box_of, boxes_in, build_forest, find_nearby
 from softer_iou.ops.kernels.jit import inline, kernel
-from softer_iou.ops.kernels.lanes import WIDTH, exp, load, total, where
+from softer_iou.ops.kernels.lanes import WIDTH, as_float32, exp, load, total, where
 from softer_iou.ops.kernels.overlap import Box, area, overlap
 from softer_iou.ops.kernels.sorting import finite_rows
 
-_MIN_STD = 1e-6  # pixels; keeps 1/σ² finite
+# The least σ, which keeps 1/σ² finite. Float64 boxes may be in degrees, where 1e-6 is ten centimetres.
+_MIN_STD_FLOAT32, _MIN_STD_FLOAT64 = 1e-6, 1e-12
 
 
 @kernel
@@ -27,35 +28,36 @@ def vote_shifts(
     threshold: float,
 ) -> ndarray:
     """How far the voters move each coordinate of `kept`. `std` is empty if it plays no part."""
-    forest = plant(finite_rows(boxes, scores, -np.inf), boxes, classes, images)
+    forest = build_forest(finite_rows(boxes, scores, -np.inf), boxes, classes, images)
     weights = np.empty((forest.leaves, 4, WIDTH), np.float32)
     weighed = np.zeros(forest.leaves, np.bool_)
-    shifts, found = np.zeros((len(kept), 4), np.float32), np.empty(len(forest.above), np.int64)
+    shifts, nearby = np.zeros((len(kept), 4), np.float32), np.empty(len(forest.above), np.int64)
     zero = load(np.zeros(WIDTH, np.float32), 0)
+    min_std = _MIN_STD_FLOAT32 if boxes.itemsize == 4 else _MIN_STD_FLOAT64
     for k in range(len(kept)):
         root = _find_root(forest, classes, images, kept_classes[k], kept_images[k])
         if root < 0:
             continue
         box, sums, moments = box_of(kept, k), (zero, zero, zero, zero), (zero, zero, zero, zero)
-        for i in range(search(forest, root, box, max(0.999 * threshold * area(box), 0.0), found)):
-            node = found[i]
+        for i in range(find_nearby(forest, root, box, max(0.999 * threshold * area(box), 0.0), nearby)):
+            node = nearby[i]
             if node >= forest.leaves:
                 continue
             if not weighed[node]:
-                _weigh(forest.members[node * WIDTH :], scores, std, score_power, weights[node])
+                _weigh(forest.members[node * WIDTH :], scores, std, min_std, score_power, weights[node])
                 weighed[node] = True
             voters = boxes_in(forest.corners, node)
-            u = overlap(box, voters, False)
+            u = as_float32(overlap(box, voters, False))
             voting = u > threshold
             closeness = where(voting, exp((1.0 - u) * (1.0 - u) * (-1.0 / sigma_t)), 0.0)
             a, b, c, d = boxes_in(weights, node)
             a, b, c, d = a * closeness, b * closeness, c * closeness, d * closeness
             sums = (sums[0] + a, sums[1] + b, sums[2] + c, sums[3] + d)
             moments = (
-                moments[0] + a * where(voting, voters[0] - box[0], 0.0),
-                moments[1] + b * where(voting, voters[1] - box[1], 0.0),
-                moments[2] + c * where(voting, voters[2] - box[2], 0.0),
-                moments[3] + d * where(voting, voters[3] - box[3], 0.0),
+                moments[0] + a * where(voting, as_float32(voters[0] - box[0]), 0.0),
+                moments[1] + b * where(voting, as_float32(voters[1] - box[1]), 0.0),
+                moments[2] + c * where(voting, as_float32(voters[2] - box[2]), 0.0),
+                moments[3] + d * where(voting, as_float32(voters[3] - box[3]), 0.0),
             )
         for side in range(4):
             shift = total(moments[side]) / total(sums[side])
@@ -81,7 +83,9 @@ def _find_root(forest: Forest, classes: ndarray, images: ndarray, label: int, im
 
 
 @inline
-def _weigh(rows: ndarray, scores: ndarray, std: ndarray, score_power: float, weights: ndarray) -> None:
+def _weigh(
+    rows: ndarray, scores: ndarray, std: ndarray, min_std: float, score_power: float, weights: ndarray
+) -> None:
     """Write the part of one leaf's weights that is the same for every kept box: score^power / σ²."""
     for lane in range(WIDTH):
         row, weight = rows[lane], 0.0
@@ -90,7 +94,7 @@ def _weigh(rows: ndarray, scores: ndarray, std: ndarray, score_power: float, wei
             weight = 1.0 if score_power == 0 else score if score_power == 1 else score**score_power
         for side in range(4):
             deviation = abs(np.float64(std[row, side])) if len(std) and row >= 0 else 1.0
-            weights[side, lane] = 0.0 if np.isnan(deviation) else weight / max(deviation, _MIN_STD) ** 2
+            weights[side, lane] = 0.0 if np.isnan(deviation) else weight / max(deviation, min_std) ** 2
 
 
 @inline

@@ -1,4 +1,4 @@
-"""Checking the operators' inputs, handing them to the kernels, and bringing results back."""
+"""Checking the operators' arguments, handing them to the kernels, and bringing results back."""
 
 from typing import Any
 
@@ -27,6 +27,12 @@ def check_size(count: int, images: Tensor | None) -> None:
         )
 
 
+def precision(first: Tensor, second: Tensor | None = None) -> torch.dtype:
+    """Float64 if either is, else float32. What is not a tensor is left for `on_host` to refuse."""
+    double = getattr(first, "dtype", None) is torch.float64 or getattr(second, "dtype", None) is torch.float64
+    return torch.float64 if double else torch.float32
+
+
 def on_host(*tensors: Tensor | None) -> tuple[Any, ...]:
     """The tensors on the CPU, after one transfer at most; None stays None."""
     for tensor in tensors:
@@ -44,7 +50,7 @@ def on_host(*tensors: Tensor | None) -> tuple[Any, ...]:
     return tuple(tensor if tensor is None else next(moved) for tensor in tensors)
 
 
-def array(name: str, tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> ndarray:
+def checked_array(name: str, tensor: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype) -> ndarray:
     """A CPU tensor as a contiguous array, shared where possible; None gives zeros."""
     if tensor is None:
         return np.zeros(shape, _NUMPY_TYPES[dtype])
@@ -60,26 +66,27 @@ def array(name: str, tensor: Tensor | None, shape: tuple[int, ...], dtype: torch
     return np.ascontiguousarray(values)
 
 
-def candidates(
+def candidate_arrays(
     boxes: Tensor,
     scores: Tensor,
     classes: Tensor | None,
     images: Tensor | None,
-    dtype: torch.dtype = torch.float32,
+    dtype: torch.dtype,
+    score_dtype: torch.dtype | None = None,
 ) -> tuple[ndarray, ndarray, ndarray, ndarray]:
-    """The four arrays that every kernel starts with, checked."""
+    """The four arrays that every kernel starts with, checked. Scores are of `dtype` too, by default."""
     host = on_host(boxes, scores, classes, images)
     count = boxes.shape[0] if boxes.ndim else 1
     check_size(count, host[3])
     return (
-        array("boxes", host[0], (count, 4), dtype),
-        array("scores", host[1], (count,), dtype),
-        array("classes", host[2], (count,), torch.int64),
-        array("images", host[3], (count,), torch.int64),
+        checked_array("boxes", host[0], (count, 4), dtype),
+        checked_array("scores", host[1], (count,), score_dtype or dtype),
+        checked_array("classes", host[2], (count,), torch.int64),
+        checked_array("images", host[3], (count,), torch.int64),
     )
 
 
-def tensors_beside(tensor: Tensor, *arrays: ndarray) -> list[Tensor]:
+def on_device_of(tensor: Tensor, *arrays: ndarray) -> list[Tensor]:
     """The arrays on the device of `tensor`, after one transfer at most."""
     results = list(map(torch.from_numpy, arrays))
     return results if tensor.is_cpu else move(results, tensor.device)
