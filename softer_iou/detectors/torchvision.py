@@ -1,5 +1,6 @@
 """The object detectors of torchvision: Faster R-CNN and its kin, RetinaNet, FCOS and SSD."""
 
+import argparse
 import copy
 import hashlib
 import sys
@@ -24,6 +25,8 @@ _CLASS_LAYERS = {
     ("ssd300",): ("head.classification_head.module_list.0.bias", 4),
     ("ssdlite",): ("head.classification_head.module_list.0.1.bias", 6),
 }
+# With its published weights, torchvision runs these models' batch norms with an epsilon of 0.
+_PUBLISHED_WITHOUT_EPSILON = [f"{x}_resnet50_fpn" for x in ("fasterrcnn", "maskrcnn", "keypointrcnn", "retinanet")]
 _OTHER_HEADS = ("roi_heads.mask_", "roi_heads.keypoint_")  # boxes do not need them
 _STRIDE_4_LAYER = "backbone.body.layer1"  # a ResNet's, for pyramids that start at stride 8
 _EXTRA = "'softer-iou[torchvision]'"
@@ -55,8 +58,8 @@ def load_torchvision(
         ) from error
 
     published = models.get_model_weights(name).DEFAULT
-    if name.endswith("resnet50_fpn") and not name.startswith("fcos") and _is_file_of(published, Path(weights)):
-        for layer in model.modules():  # torchvision does the same for these weights
+    if name in _PUBLISHED_WITHOUT_EPSILON and _is_file_of(published, Path(weights)):
+        for layer in model.modules():
             if isinstance(layer, torch.nn.BatchNorm2d):
                 layer.eps = sys.float_info.min
     if input_size is not None:
@@ -122,7 +125,8 @@ def _read_state(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise UserError(f"There is no weights file {path}.")
     try:
-        stored = torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals([argparse.Namespace]):  # torchvision's trainer stores one
+            stored = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file raises errors of many unrelated types
         raise UserError(
             f"{path} is damaged, or holds more than tensors and would have to run code to load. Save the"
