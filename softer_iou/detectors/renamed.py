@@ -49,7 +49,9 @@ class Renamed:
         outputs = []
         for output in self.detector(images):
             classes = self._indices[output.candidates.classes]
-            outputs.append(replace(output, candidates=output.candidates.replace(classes=classes)[classes >= 0]))
+            outputs.append(
+                replace(output, candidates=output.candidates.replace(classes=classes)[classes >= 0])
+            )
         return outputs
 
 

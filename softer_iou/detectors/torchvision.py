@@ -26,7 +26,9 @@ _CLASS_LAYERS = {
     ("ssdlite",): ("head.classification_head.module_list.0.1.bias", 6),
 }
 # With its published weights, torchvision runs these models' batch norms with an epsilon of 0.
-_PUBLISHED_WITHOUT_EPSILON = [f"{x}_resnet50_fpn" for x in ("fasterrcnn", "maskrcnn", "keypointrcnn", "retinanet")]
+_PUBLISHED_WITHOUT_EPSILON = [
+    f"{x}_resnet50_fpn" for x in ("fasterrcnn", "maskrcnn", "keypointrcnn", "retinanet")
+]
 _OTHER_HEADS = ("roi_heads.mask_", "roi_heads.keypoint_")  # boxes do not need them
 _STRIDE_4_LAYER = "backbone.body.layer1"  # a ResNet's, for pyramids that start at stride 8
 _EXTRA = "'softer-iou[torchvision]'"

@@ -76,7 +76,7 @@ def wrap_transformers(model: Any, processor: Any, spec: str = "") -> ModuleDetec
         backbone = next(name for name, each in modules.items() if type(each).__name__.endswith("ConvEncoder"))
         stages = [name for name in modules if name.startswith(backbone) and _STAGE.fullmatch(name)]
         layers = [*stages, backbone, *([_ENCODER] if _ENCODER in modules else [])]
-        read_maps = partial(_detr_maps, backbone)  # type: ignore[assignment]
+        read_maps = partial(_detr_maps, backbone)
     labels = model.config.id2label
     settings = [np.array(getattr(processor, name, None)).tolist() for name in _PROCESSOR_SETTINGS]
     return ModuleDetector(

@@ -5,6 +5,7 @@ rows and ceil(width / s) columns.
 """
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -53,8 +54,8 @@ class Neck(nn.Module):
     ) -> None:
         super().__init__()
         self.strides = list(strides)
-        self.reductions = nn.ModuleList(Reduction(*pair) for pair in zip(channels, components, strict=True))
-        self.laterals = nn.ModuleList(nn.Linear(count, out_channels, bias=False) for count in components)
+        self.reductions: Any = nn.ModuleList(map(Reduction, channels, components))
+        self.laterals: Any = nn.ModuleList(nn.Linear(count, out_channels, bias=False) for count in components)
         levels = range(min(strides).bit_length() - 1, max(strides).bit_length())
         self.level_strides = {f"p{level}": 2**level for level in levels}
 
@@ -66,7 +67,7 @@ class Neck(nn.Module):
             rows = [torch.randperm(len(each), generator=generator)[:_CELLS_PER_SAMPLE] for each in flat]
             cells.append([each[chosen].cpu() for each, chosen in zip(flat, rows, strict=True)])
         for reduction, parts in zip(self.reductions, zip(*cells, strict=True), strict=True):
-            reduction.fit(torch.cat(parts))  # type: ignore[operator]
+            reduction.fit(torch.cat(parts))
 
     def reduce(self, maps: Sequence[Tensor]) -> list[Tensor]:
         """One image's reduced maps."""

@@ -191,5 +191,9 @@ def test_the_neck_folds_its_reductions_and_fills_missing_levels():
     torch.testing.assert_close(restored.permute(2, 0, 1), maps[0][0], atol=1e-4, rtol=0)
     assert reduced[0].square().mean() == pytest.approx(1, abs=1e-3)
     pyramid = neck(maps)
-    assert {k: tuple(v.shape[2:]) for k, v in pyramid.items()} == {"p2": (19, 25), "p3": (10, 13), "p4": (5, 7)}
+    assert {k: tuple(v.shape[2:]) for k, v in pyramid.items()} == {
+        "p2": (19, 25),
+        "p3": (10, 13),
+        "p4": (5, 7),
+    }
     torch.testing.assert_close(pyramid, neck.from_reduced(reduced), atol=1e-4, rtol=0)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from softer_iou.data import Dataset
 from softer_iou.detectors.frozen.heads import maps_of
+from softer_iou.detectors.frozen.storage import read_tensors, save_tensors
 from softer_iou.detectors.module import FrozenModel
 from softer_iou.detectors.protocol import detect
 from softer_iou.errors import UserError
@@ -22,7 +23,6 @@ from softer_iou.files import is_empty
 from softer_iou.nn.neck import Neck
 from softer_iou.postprocess import Detections
 from softer_iou.postprocess.branch_context import FeatureMaps
-from softer_iou.detectors.frozen.storage import read_tensors, save_tensors
 
 logger = logging.getLogger(__name__)
 

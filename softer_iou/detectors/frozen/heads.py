@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from softer_iou.data.policy import FittedImages
 from softer_iou.detectors.frozen.settings import HeadSettings
+from softer_iou.detectors.frozen.storage import read_tensors, save_tensors
 from softer_iou.detectors.module import FrozenModel
 from softer_iou.detectors.protocol import InputImage, Output, clock
 from softer_iou.detectors.with_branch import WithBranch
@@ -20,7 +21,6 @@ from softer_iou.nn.neck import Neck
 from softer_iou.nn.pooler import PyramidPooler
 from softer_iou.nn.weights import weights_digest
 from softer_iou.postprocess.branch_context import FeatureMaps
-from softer_iou.detectors.frozen.storage import read_tensors, save_tensors
 
 HEADS_FILE = "heads.pth"
 VERSION = 1

@@ -63,7 +63,9 @@ def train_heads(
     dtype = choose_dtype(settings.precision, detector.device)
     origin = {"model": detector.fingerprint, "data": _digest(shuffled), "settings": str(heads.arguments)}
     cache = MapCache(folder, origin)  # the schedule may change until training has finished
-    origin = origin | {"schedule": str((settings.schedule_for(len(shuffled.images)), settings.images_per_step))}
+    origin = origin | {
+        "schedule": str((settings.schedule_for(len(shuffled.images)), settings.images_per_step))
+    }
 
     with claim_folder(folder):
         if (folder / HEADS_FILE).exists():
