@@ -79,14 +79,16 @@ def scoring_split(
     *,
     fitted: FittedImages | None = None,
     need_images: bool = True,
+    hold_out: bool = True,
 ) -> Dataset:
     """The images on which to score a model whose weights learned on `fitted`.
 
     `split` defaults to `val`, or to the only split. In a set without a `val` of its own, `val` is what
     training holds out. The pictures of `fitted` are left out, unless `split` is `train` itself.
+    Without `hold_out`, a `val` that holds every training image is scored whole.
     """
     folder = DatasetFolder.of(data, need_images)
-    splits = FreshSplits(folder, fitted)
+    splits = FreshSplits(folder, fitted, hold_out)
     name = splits.named(split) if split else "val" if splits.has_val else folder.choose(None)
     if split and name == "train":
         if fitted is not None and fitted.holds(folder.load(name)).any():
@@ -145,7 +147,7 @@ def plan_splits(
     if not names:
         names = [name for name in folder.splits if is_covered(name)][:1] if usable or train else []
     parts = [splits.load(name) for name in names or [splits.source or folder.choose(None)]]
-    tuning, reporting = _apart(*parts, keep_both=bool(wanted_report)) if len(parts) == 2 else (parts[0], None)
+    tuning, reporting = _apart(parts[0], parts[1], bool(wanted_report)) if parts[1:] else (parts[0], None)
 
     pool = train or (splits.source if learn and splits.source and is_covered(splits.source) else None)
     learning = _without(folder.load(pool), tuning, reporting) if pool else None

@@ -1,26 +1,18 @@
-"""COCO's average precision, through hotcoco. Crowds and `difficult` objects are ignore regions."""
+"""COCO's average precision, and its kinds of error. Crowds and `difficult` objects are ignore regions."""
 
 from typing import Any
 
 import hotcoco
 import numpy as np
 
+from softer_iou.evaluation.matching import Matches
+from softer_iou.evaluation.protocol import IOU_THRESHOLDS, METRICS
 from softer_iou.evaluation.truth import Truth
 from softer_iou.postprocess import Detections
 
-IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
-RECALLS = np.linspace(0, 1, 101)
-AREA_RANGES = np.array([[0, 1e5], [0, 32], [32, 96], [96, 1e5]]) ** 2
-# Each metric's IoU thresholds and area range, as indices into the two arrays above.
-METRICS = {
-    "AP": (slice(None), 0),
-    "AP50": (slice(0, 1), 0),
-    "AP75": (slice(5, 6), 0),
-    "AP90": (slice(8, 9), 0),
-    "APs": (slice(None), 1),
-    "APm": (slice(None), 2),
-    "APl": (slice(None), 3),
-}
+__all__ = ["IOU_THRESHOLDS", "METRICS", "CocoEvaluator", "mean_percent", "summarize", "to_xywh"]
+
+_BY_AREA = ("AP", "APs", "APm", "APl")  # the metric of each area range
 
 
 def to_xywh(boxes: np.ndarray) -> np.ndarray:
@@ -44,38 +36,39 @@ class CocoEvaluator:
 
     def __init__(self, truth: Truth) -> None:
         self.truth = truth
+
+    def precision(self, detections: Detections, classes: np.ndarray | None = None) -> np.ndarray:
+        """Interpolated precision by (IoU threshold, recall, class, area range); -1 without labels.
+
+        `classes` are the indices of the classes to give; by default all.
+        """
+        classes = np.arange(self.truth.num_classes) if classes is None else classes
+        by_area = [Matches.of(detections, self.truth, name).precision(classes) for name in _BY_AREA]
+        return np.stack(by_area, axis=-1)
+
+    def error_types(self, detections: Detections) -> dict[str, float]:
+        """The points of AP50 that mending each kind of error would gain (TIDE, Bolya et al. 2020)."""
+        truth, detections = self.truth, detections.to("cpu")
+        used = np.union1d(truth.classes, detections.classes.numpy())
         # Ids are renumbered from 1: the protocol takes 0 for "unmatched", and users' ids can be anything.
-        self._labels = hotcoco.COCO.from_arrays(
+        labels = hotcoco.COCO.from_arrays(
             [{"id": i + 1, "width": 0, "height": 0} for i in range(truth.num_images)],
-            [{"id": i + 1, "name": str(i)} for i in range(truth.num_classes)],
+            [{"id": i + 1, "name": str(i)} for i in used.tolist()],
             truth.image_ranks[truth.images] + 1,
             truth.classes + 1,
             to_xywh(truth.boxes),
             area=truth.areas,
             iscrowd=truth.ignored,
         )
-
-    def precision(self, detections: Detections) -> np.ndarray:
-        """Interpolated precision by (IoU threshold, recall, class, area range); -1 without labels."""
-        evaluation = self._match(detections)
-        evaluation.accumulate()
-        return np.asarray((evaluation.eval or {})["precision"])[..., -1]
-
-    def error_types(self, detections: Detections) -> dict[str, float]:
-        """The points of AP50 that mending each kind of error would gain (TIDE, Bolya et al. 2020)."""
-        return {kind: 100 * gain for kind, gain in self._match(detections).tide_errors()["delta_ap"].items()}
-
-    def _match(self, detections: Detections) -> hotcoco.COCOeval:
-        detections = detections.to("cpu")
         table = np.column_stack(
             [
-                self.truth.image_ranks[detections.images.numpy()] + 1,
+                truth.image_ranks[detections.images.numpy()] + 1,
                 to_xywh(detections.boxes.detach().double().numpy()),
                 detections.scores.detach().double().numpy(),
                 detections.classes.numpy() + 1,
             ]
         )
-        evaluation = hotcoco.COCOeval(self._labels, self._labels.load_res(table), "bbox")
-        evaluation.params.max_dets = [self.truth.cap]
+        evaluation = hotcoco.COCOeval(labels, labels.load_res(table), "bbox")
+        evaluation.params.max_dets = [truth.cap]
         evaluation.evaluate()
-        return evaluation
+        return {kind: 100 * gain for kind, gain in evaluation.tide_errors()["delta_ap"].items()}

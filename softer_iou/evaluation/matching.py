@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from softer_iou.evaluation.coco import AREA_RANGES, IOU_THRESHOLDS, METRICS, RECALLS
+from softer_iou.evaluation.protocol import AREA_RANGES, IOU_THRESHOLDS, METRICS, RECALLS
 from softer_iou.evaluation.truth import Ranked, Truth, overlap
 from softer_iou.ops.kernels.jit import kernel
 from softer_iou.postprocess import Detections
@@ -136,6 +136,19 @@ class Matches:
             total += np.nan_to_num(ap)
             classes += ~np.isnan(ap)
         return np.divide(total, classes, out=np.full_like(total, np.nan), where=classes > 0)
+
+    def precision(self, classes: np.ndarray) -> np.ndarray:
+        """Interpolated precision by (IoU threshold, recall, one of `classes`); -1 without labels."""
+        result = np.full((len(self.objects), len(RECALLS), len(classes)), -1.0)
+        positives = np.bincount(self.truth.classes[self.wanted], minlength=self.truth.num_classes)[classes]
+        starts, stops = (np.searchsorted(self.ranked.classes, classes + end) for end in (0, 1))
+        for column in np.flatnonzero(positives):
+            for threshold, objects in enumerate(self.objects[:, starts[column] : stops[column]]):
+                ranks = np.flatnonzero(objects[objects != IGNORED] >= 0) + 1
+                hits = np.arange(1, len(ranks) + 1)
+                envelope = np.maximum.accumulate(np.append(hits / ranks, 0.0)[::-1])[::-1]
+                result[threshold, :, column] = envelope[np.searchsorted(hits / positives[column], RECALLS)]
+        return result
 
     def best_threshold(self) -> float:
         """The score threshold with the best F1 at the first IoU threshold, over all classes together.

@@ -1,52 +1,122 @@
-"""The COCO results file: a JSON list with one entry per detection."""
+"""Results files: opening any tool's, and writing COCO's."""
 
-import io
 import json
-import re
-from array import array
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, repeat
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from softer_iou.data import Dataset
 from softer_iou.errors import UserError
-from softer_iou.evaluation.align import align, locate_images
 from softer_iou.evaluation.coco import to_xywh
+from softer_iou.evaluation.results_json import NUMBERS, read_json
+from softer_iou.evaluation.results_text import DEVKIT_NAME, read_devkit, read_save_txt
 from softer_iou.files import atomic_write
 from softer_iou.postprocess import Detections
 from softer_iou.postprocess.candidates_file import Candidates
 
-# Each numeric key of an entry: its field in Detections, and how many numbers it holds.
-_NUMBERS = {
-    "bbox": ("boxes", 4),
-    "score": ("scores", 1),
-    "class_score": ("class_scores", 1),
-    "pred_iou": ("pred_iou", 1),
-    "box_std": ("box_std", 4),
-}
-_EXAMPLE = '[{"image_id": 1, "category_id": 3, "bbox": [x, y, width, height], "score": 0.9}, ...]'
 _ROWS_AT_ONCE = 10_000
-_LONGEST_ENTRY = 2**24  # characters
-_OPENING = re.compile(r"\s*\[\s*(?P<end>\])?")
-_SEPARATOR = re.compile(r"\s*(,\s*|(?P<end>\]))")
+_USUAL_FILES = ("predictions.json", "coco_instances_results.json")
+
+
+@dataclass
+class Results:
+    """A detector's boxes under its own names for images and classes, before they are tied to anything.
+
+    Attributes:
+        path: The file or folder that they came from.
+        candidates: The boxes, as corners.
+        stored_as: How the file gives a box. With "fractions", the corners are fractions of the image's size.
+    """
+
+    path: Path
+    candidates: Candidates
+    stored_as: Literal["xywh", "corners", "fractions"] = "corners"
+
+    def rows_of(self, image: int) -> np.ndarray:
+        """The rows of one of `candidates.image_ids`, in stored order."""
+        order, starts = self._by_image
+        return order[starts[image] : starts[image + 1]]
+
+    @cached_property
+    def _by_image(self) -> tuple[np.ndarray, np.ndarray]:
+        images = self.candidates.detections.images.numpy()
+        counts = np.bincount(images, minlength=len(self.candidates.image_ids))
+        return np.argsort(images, kind="stable"), np.append(0, np.cumsum(counts))
+
+
+def open_results(path: str | Path) -> Results:
+    """Read a results file or folder in any of the forms that docs/formats.md lists.
+
+    Raises:
+        UserError: It is absent, in none of those forms, or damaged.
+    """
+    path = Path(path).expanduser()
+    if path.is_dir():
+        return _open_folder(path)
+    if not path.exists():
+        raise UserError(f"There is no results file or folder {path}.")
+    if path.suffix.lower() == ".npz":
+        return Results(path, Candidates.load(path))
+    if DEVKIT_NAME.fullmatch(path.name):
+        return Results(path, read_devkit([path]))
+    return Results(path, read_json(path), "xywh")
+
+
+def _open_folder(folder: Path) -> Results:
+    if usual := next((folder / name for name in _USUAL_FILES if (folder / name).is_file()), None):
+        return open_results(usual)
+    inner = folder / "labels" if (folder / "labels").is_dir() else folder
+    files = [
+        file
+        for file in sorted(inner.rglob("*"))
+        if file.suffix.lower() == ".txt"
+        and file.name != "classes.txt"
+        and not any(part.startswith(".") for part in file.relative_to(inner).parts)
+    ]
+    if not files:
+        raise UserError(
+            f"{folder} holds no results: neither predictions.json, nor a text file per image as Ultralytics' "
+            "save_txt writes, nor the VOC devkit's comp4_det_*.txt. Name the results file itself."
+        )
+    if devkit := [
+        file for file in files if DEVKIT_NAME.fullmatch(file.name) and file.name.startswith("comp")
+    ]:
+        return Results(folder, read_devkit(devkit))
+    return Results(folder, read_save_txt(files, inner), "fractions")
+
+
+def read_candidates(path: Path) -> Candidates:
+    """The boxes of a results file under its own ids."""
+    return open_results(path).candidates
 
 
 def write_results(path: str | Path, detections: Detections, dataset: Dataset) -> None:
     """Write `detections` under the dataset's own image and category ids, unrounded.
 
-    Beside COCO's keys, an entry has `category_name` and `class_score`, and `pred_iou` and `box_std`
-    (of x1, y1, x2, y2, in pixels) where the detections have them.
+    Beside COCO's keys, an entry has `file_name`, `category_name` and `class_score`, and `pred_iou` and
+    `box_std` (of x1, y1, x2, y2, in pixels) where the detections have them.
     """
     image_ids = [image.id for image in dataset.images]
+    file_names = [as_text(image.path) for image in dataset.images]
     with results_writer(path) as write:
         for start in range(0, len(detections), _ROWS_AT_ONCE):
             part = detections[torch.arange(start, min(start + _ROWS_AT_ONCE, len(detections)))]
-            write(result_entries(part, image_ids, dataset.category_ids, dataset.class_names))
+            entries = result_entries(part, image_ids, dataset.category_ids, dataset.class_names)
+            images = part.images.tolist()
+            write(entry | {"file_name": file_names[i]} for entry, i in zip(entries, images, strict=True))
+
+
+def as_text(path: str | Path) -> str:
+    """A path as valid Unicode, which a name in another encoding is not."""
+    return os.fsencode(path).decode(errors="replace")
 
 
 def result_entries(
@@ -59,7 +129,7 @@ def result_entries(
         "category_id": [category_ids[index] for index in detections.classes.tolist()],
         "category_name": [class_names[index] for index in detections.classes.tolist()],
     }
-    for key, (name, _) in _NUMBERS.items():
+    for key, (name, _) in NUMBERS.items():
         if (column := getattr(detections, name)) is not None:
             values = column.detach().double().numpy()
             columns[key] = (to_xywh(values) if key == "bbox" else values).tolist()
@@ -74,116 +144,3 @@ def results_writer(path: str | Path) -> Iterator[Callable[[Iterable[dict[str, An
         file.write(b"[")
         yield lambda entries: file.writelines(next(separators) + json.dumps(e).encode() for e in entries)
         file.write(b"\n]\n")
-
-
-def read_results(path: str | Path, dataset: Dataset) -> Detections:
-    """Read a results file as detections that index `dataset`'s images and classes.
-
-    Classes match by `category_name` where every entry has one, and otherwise by `category_id`. Raises
-    UserError for a malformed file, and for an image or class that the dataset does not have.
-    """
-    candidates = parse_results(path)
-    found = locate_images(candidates, dataset)
-    if unknown := [candidates.image_ids[index] for index in np.flatnonzero(found < 0)]:
-        raise UserError(
-            f"{len(unknown)} of the {len(found)} images in {path} are not in the split {dataset.split!r}, "
-            f"such as {unknown[0]!r}; the split's ids look like {dataset.images[0].id!r}. "
-            "Name the split that these results are for with --split."
-        )
-    return align(candidates, dataset)
-
-
-def read_candidates(path: Path) -> Candidates:
-    """Read a candidates file or, under any other suffix, a COCO results file."""
-    return Candidates.load(path) if path.suffix.lower() == ".npz" else parse_results(path)
-
-
-def parse_results(path: str | Path) -> Candidates:
-    """Read a results file under its own ids. Entries go straight into arrays, so large files stay small."""
-    columns = _Columns()
-    try:
-        with Path(path).open("rb") as file:
-            for entry in _entries(io.TextIOWrapper(file, json.detect_encoding(file.peek()[:4]))):
-                columns.take(entry)
-        return columns.finish()
-    except (ValueError, RecursionError) as error:
-        broken = isinstance(error, json.JSONDecodeError)  # whose position counts from the window's start
-        cause = f"its JSON breaks off or is invalid at entry {len(columns) + 1}" if broken else error
-        raise UserError(f"{path} is not a COCO results file: {cause}. Expected {_EXAMPLE}") from error
-
-
-def _entries(file: TextIO) -> Iterator[Any]:
-    """The items of a JSON list, holding only a window of its text."""
-    text, decoder = file.read(_LONGEST_ENTRY), json.JSONDecoder()
-    if not (mark := _OPENING.match(text)):
-        raise ValueError("it does not hold a list")
-    while not mark["end"]:
-        position = mark.end()
-        if len(text) - position < _LONGEST_ENTRY and (more := file.read(_LONGEST_ENTRY)):
-            text, position = text[position:] + more, 0
-        entry, position = decoder.raw_decode(text, position)
-        yield entry
-        if not (mark := _SEPARATOR.match(text, position)):
-            raise json.JSONDecodeError("no separator", text, position)
-    if (text[mark.end() :] + file.read(_LONGEST_ENTRY)).strip():
-        raise ValueError("more text follows the list")
-
-
-class _Columns:
-    """Gathers entries into one array per key."""
-
-    def __init__(self) -> None:
-        self.numbers = {key: array("d") for key in _NUMBERS}
-        self.images, self.classes = array("q"), array("q")
-        self.image_ids: dict[Any, int] = {}
-        self.categories: dict[tuple[Any, Any], int] = {}
-
-    def __len__(self) -> int:
-        return len(self.images)
-
-    def take(self, entry: Any) -> None:
-        if not isinstance(entry, dict):
-            raise ValueError(f"entry {len(self) + 1} is not an object")
-        key = "image_id"
-        try:
-            image = self.image_ids.setdefault(entry[key], len(self.image_ids))
-            name = entry.get("category_name")
-            key = "category_id"
-            category = (entry[key] if name is None else entry.get(key), name)
-            self.classes.append(self.categories.setdefault(category, len(self.categories)))
-            for key, (_, width) in _NUMBERS.items():
-                value: Any = entry[key] if key in ("bbox", "score") else entry.get(key)
-                if value is None and key not in ("bbox", "score"):
-                    continue
-                if width == 1:
-                    self.numbers[key].append(value)
-                elif len(value) == width:
-                    self.numbers[key].extend(value)
-                else:
-                    raise TypeError
-        except KeyError:
-            raise ValueError(f"entry {len(self) + 1} has no {key!r}") from None
-        except (TypeError, OverflowError):
-            raise ValueError(f"entry {len(self) + 1} has the {key} {entry[key]!r:.80}") from None
-        self.images.append(image)
-
-    def finish(self) -> Candidates:
-        fields = {}
-        for key, (name, width) in _NUMBERS.items():
-            values = np.frombuffer(self.numbers[key]).reshape(-1, width)
-            if len(values) not in (0, len(self)):
-                raise ValueError(f"only {len(values)} of its {len(self)} entries have {key!r}")
-            if key in ("bbox", "score") and len(bad := np.flatnonzero(~np.isfinite(values).all(axis=1))):
-                raise ValueError(f"entry {bad[0] + 1} has the {key} {values[bad[0]].squeeze().tolist()}")
-            if key == "bbox":
-                values[:, 2:] += values[:, :2]
-            if len(values) or key in ("bbox", "score"):
-                fields[name] = torch.from_numpy(values[:, 0] if width == 1 else values)
-        images, classes = (torch.from_numpy(np.frombuffer(a, np.int64)) for a in (self.images, self.classes))
-        named = all(name is not None for _, name in self.categories)
-        return Candidates(
-            Detections(**fields, classes=classes, images=images),
-            image_ids=[str(image_id) for image_id in self.image_ids],
-            class_names=[str(name) for _, name in self.categories] if named else [],
-            category_ids=[str(category_id) for category_id, _ in self.categories],
-        )

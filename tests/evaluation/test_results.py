@@ -36,7 +36,7 @@ def perfect(image_ids=(1, 2), category_ids=(1, 2)):
 
 def test_a_written_file_reads_back_exactly(tmp_path, monkeypatch):
     monkeypatch.setattr("softer_iou.evaluation.results._ROWS_AT_ONCE", 7)
-    monkeypatch.setattr("softer_iou.evaluation.results._LONGEST_ENTRY", 500)
+    monkeypatch.setattr("softer_iou.evaluation.results_json._CHUNK_BYTES", 50)
     plain, data = random_case(0)
     noise = torch.rand(len(plain), 10, generator=torch.Generator().manual_seed(0))
     detections = plain.replace(
@@ -47,7 +47,7 @@ def test_a_written_file_reads_back_exactly(tmp_path, monkeypatch):
     )
     write_results(tmp_path / "out.json", detections, data)
     first = json.loads((tmp_path / "out.json").read_text())[0]
-    assert first.keys() == {*ENTRY, "category_name", "class_score", "pred_iou", "box_std"}
+    assert first.keys() == {*ENTRY, "file_name", "category_name", "class_score", "pred_iou", "box_std"}
     assert first["image_id"] == data.images[0].id
     back = read_results(tmp_path / "out.json", data).columns()
     for name, column in detections.columns().items():
@@ -84,17 +84,18 @@ def test_other_spellings_of_an_entry(tmp_path, change, encoding):
     [
         ("[{", "breaks off or is invalid at entry 1"),
         (json.dumps([ENTRY, ENTRY])[:-1], "breaks off"),
-        (json.dumps([ENTRY]) * 2, "more text follows"),
+        (json.dumps([ENTRY]) * 2, "trailing garbage"),
         ([[7, 1, 2, 3, 4, 0.5, 1]], "entry 1 is not an object"),
-        ({"annotations": [ENTRY]}, "does not hold a list"),
+        ({"boxes": [ENTRY]}, "neither a list nor `annotations`"),
+        pytest.param("[" * 100_000, "nested more than 100 deep", id="deep"),
         ([ENTRY, {"score": 1}], "entry 2 has no 'image_id'"),
         ([{"bbox": [1, 2, 3, 4], "image_id": 7, "category_id": 1}], "entry 1 has no 'score'"),
         ([ENTRY | {"bbox": [1, 2, 3]}], r"entry 1 has the bbox \[1, 2, 3\]"),
-        ([ENTRY | {"score": None}], "entry 1 has the score None"),
-        ([ENTRY, ENTRY | {"score": float("nan")}], "entry 2 has the score nan"),
+        ([ENTRY | {"score": None}], "entry 1 has the score null"),
+        ([ENTRY, ENTRY | {"score": float("nan")}], "invalid at entry 2 .*NaN"),
         ([ENTRY, ENTRY | {"pred_iou": 0.5}], "only 1 of its 2 entries have 'pred_iou'"),
         ([ENTRY | {"image_id": 8}], "not in the split 'val', such as '8'"),
-        ([ENTRY | {"category_id": 2}], r"no class with the id '2'. Its classes are 0 \(a\), 1 \(b\)"),
+        ([ENTRY | {"category_id": 5}], r"no class with the id '5'. Its classes are 0 \(a\), 1 \(b\)"),
     ],
 )
 def test_a_bad_file_is_explained(tmp_path, content, message):
@@ -103,11 +104,11 @@ def test_a_bad_file_is_explained(tmp_path, content, message):
 
 
 @pytest.mark.parametrize(
-    ("bbox", "message"), [([0.1, 0.1, 0.5, 0.5], "not fractions"), ([300, 300, 390, 390], "width, height")]
+    ("bbox", "message"), [([0.1, 0.1, 0.5, 0.5], "are fractions"), ([300, 300, 390, 390], "plainly corners")]
 )
-def test_boxes_in_other_units_get_a_warning(tmp_path, caplog, bbox, message):
-    read(tmp_path, [ENTRY | {"bbox": bbox}])
-    assert message in caplog.text
+def test_boxes_in_other_units_are_refused(tmp_path, bbox, message):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, [ENTRY | {"bbox": bbox}])
 
 
 @pytest.mark.parametrize("ids", [(0, 1), ("b", "a"), (2**40, 5)])

@@ -1,0 +1,159 @@
+"""Which splits of a dataset a results file is about, where their ids or file names repeat."""
+
+import logging
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from softer_iou.data import ImageRecord
+from softer_iou.data.holdout import HELD_OUT_SPLITS, training_choices
+from softer_iou.data.loading import DatasetFolder
+from softer_iou.data.splits import plain_split
+from softer_iou.errors import UserError
+from softer_iou.evaluation.evidence import is_clearly_better, spread, take_samples
+from softer_iou.evaluation.locate import Known, Located, locate
+from softer_iou.evaluation.results import Results
+
+logger = logging.getLogger(__name__)
+
+# Results for this share of some images are taken to cover them all, as a file omits those without boxes.
+WHOLE = 0.9
+
+
+@dataclass
+class Placement:
+    """One reading of a results file's images, in which each is at most one picture.
+
+    Attributes:
+        folder: The dataset.
+        located: The splits that hold some of the images, and where.
+        by_stem: Whether ids were read as file stems.
+    """
+
+    folder: DatasetFolder
+    located: Located
+    by_stem: bool = False
+
+    @cached_property
+    def images(self) -> set[int]:
+        """The indices of the results' images that have a place."""
+        return {index for found in self.located.values() for index in found}
+
+    def share(self, split: str) -> float:
+        """How much of the split the results cover, from 0 to 1."""
+        return len(set(self.located.get(split, {}).values())) / max(len(self.folder.entries(split)), 1)
+
+    def records(self, indices: Collection[int]) -> dict[int, ImageRecord]:
+        """The record of each of these images that has one."""
+        records: dict[int, ImageRecord] = {}
+        for split, found in self.located.items():
+            by_path = {image.path: image for image in self.folder.peek(split).images}
+            records |= {index: by_path[found[index]] for index in indices if found.get(index) in by_path}
+        return records
+
+
+def place_results(results: Results, folder: DatasetFolder, named: Collection[str] = ()) -> Placement:
+    """Find the results' images in the dataset.
+
+    Where an id or a name fits different pictures, the `named` splits decide; then how many of the images a
+    reading finds; then how well the boxes fit its labels; then whether it covers its splits whole.
+
+    Raises:
+        UserError: No image is in the dataset, or the results could be about either of two splits.
+    """
+    candidates = results.candidates
+    known = {name: [Known(str(e.id), e.path) for e in folder.entries(name)] for name in folder.splits}
+    options: list[Placement] = []
+    for number, located in enumerate(locate(candidates, known)):
+        located = _within_stated_splits(located, candidates.image_splits, folder)
+        for first in located:
+            group = _compatible(located, [first, *named, *HELD_OUT_SPLITS, *located], folder)
+            if all(option.located != group for option in options):
+                options.append(Placement(folder, group, by_stem=number > 0))
+    if not options:
+        if candidates.image_ids:
+            raise nothing_found(results, folder, next(iter(named), None))
+        return Placement(folder, {})
+
+    def keep(test: Callable[[Placement], bool]) -> None:
+        if len(options) > 1:
+            options[:] = [option for option in options if test(option)] or options
+
+    most_named = max(len(option.located.keys() & set(named)) for option in options)
+    keep(lambda option: len(option.located.keys() & set(named)) == most_named)
+    most = max(len(option.images) for option in options)
+    keep(lambda option: len(option.images) >= WHOLE * most)
+    if len(options) > 1:
+        fits = _fits(results, options)
+        keep(lambda option: not any(is_clearly_better(other, fits[id(option)]) for other in fits.values()))
+    keep(lambda option: len(option.images) == most)
+    keep(lambda option: not option.by_stem)
+    keep(lambda option: all(option.share(split) >= WHOLE for split in option.located))
+    rivals = [split for split in named if any(split in option.located for option in options)]
+    if len(options) > 1 and (not rivals or any(split not in options[0].located for split in rivals)):
+        first, second = (next(iter(option.located)) for option in options[:2])
+        raise UserError(
+            f"The splits {first!r} and {second!r} use the same image ids or names, so {results.path} could "
+            "be for either. Name its split with --split alone."
+        )
+    if options[0].by_stem:
+        logger.info("Reading the image ids of %s as the images' file stems.", results.path)
+    return options[0]
+
+
+def nothing_found(results: Results, folder: DatasetFolder, split: str | None) -> UserError:
+    """The refusal of results that have no image in the split, or in the whole dataset."""
+    candidates = results.candidates
+    name = next(filter(None, candidates.file_names), "")
+    entries = [entry for each in ([split] if split else folder.splits) for entry in folder.entries(each)]
+    ours = (entries[0].path.name if name else entries[0].id) if entries else None
+    place = f"the split {split!r}" if split else folder.path
+    return UserError(
+        f"The images of {results.path} are not in {place}, such as "
+        f"{name or candidates.image_ids[0]!r}; its {'file names' if name else 'ids'} look like {ours!r}. "
+        "Check --data and --split."
+    )
+
+
+def _within_stated_splits(located: Located, stated: list[str], folder: DatasetFolder) -> Located:
+    """Without the splits that hold no image, and without any but an image's own where the file states it."""
+    source = training_choices(folder.splits)[0]
+    own = {name: name if name in folder.splits else plain_split(name) for name in set(stated)}
+    for name, split in own.items():
+        if split not in folder.splits and split in ("train", "val") and source not in HELD_OUT_SPLITS:
+            own[name] = source  # the parts into which a lone split is divided
+    kept = {
+        split: {index: path for index, path in found.items() if not stated or own[stated[index]] == split}
+        for split, found in located.items()
+    }
+    return {split: found for split, found in kept.items() if found}
+
+
+def _compatible(located: Located, order: list[str], folder: DatasetFolder) -> Located:
+    """The first split of `order`, and each later one in which no image is another picture than so far."""
+    group: Located = {}
+    pictures: dict[int, object] = {}
+    for split in dict.fromkeys(split for split in order if split in located):
+        # Absent files of two splits may be expected at one path; their labels tell them apart.
+        absent = {
+            entry.path: [label.box for label in entry.labels]
+            for entry in folder.entries(split)
+            if not entry.found
+        }
+        own = {index: (path, absent.get(path)) for index, path in located[split].items()}
+        if all(pictures.get(index, picture) == picture for index, picture in own.items()):
+            group[split] = located[split]
+            pictures |= own
+    return group
+
+
+def _fits(results: Results, options: list[Placement]) -> dict[int, np.ndarray]:
+    """By each option's `id`, how well the boxes fit its labels on each of the same images."""
+    indices = spread(sorted(set.intersection(*(option.images for option in options))))
+    fits = {}
+    for option in options:
+        samples = take_samples(results, option.records(indices))
+        fits[id(option)] = np.array([samples[index].fit() if index in samples else 0.0 for index in indices])
+    return fits
