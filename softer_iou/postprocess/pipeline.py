@@ -117,7 +117,8 @@ def _run(step: Step, detections: Detections, context: Context | None) -> Detecti
         INSIDE_STAGE.reset(outside)
     if not isinstance(result, Detections):
         raise UserError(f"the stage {stage.name!r} must return Detections, not {type(result).__name__}")
-    return result if result.voters is voters else result.replace(voters=voters)
+    # A stage may move the voters with its boxes, but it neither makes nor loses them.
+    return result if (result.voters is None) == (voters is None) else result.replace(voters=voters)
 
 
 def _bring_top_forward(steps: Iterable[Step]) -> list[Step]:

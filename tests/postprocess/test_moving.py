@@ -109,6 +109,13 @@ def test_a_stage_that_moves_boxes_keeps_the_second_regression_and_the_voters(mon
     assert Pipeline("nms | nudge | variance_vote")(PAIR).boxes[0, 3].item() == pytest.approx(92.98, abs=0.05)
 
 
+def test_a_stage_that_shifts_takes_the_voters_along(monkeypatch):
+    monkeypatch.setitem(STAGES, "lower", None)
+    del STAGES["lower"]
+    register_stage("lower")(lambda d: d.shift(0, 10))
+    assert Pipeline("nms | lower | variance_vote")(PAIR).boxes[0, 3].item() == pytest.approx(102.98, abs=0.01)
+
+
 def test_by_image_and_back():
     d = Detections(torch.arange(16).reshape(4, 4), [1, 2, 3, 4], [0] * 4, images=[2, 0, 2, 0])
     parts = d.by_image(4)
