@@ -1,6 +1,7 @@
 """Files and folders: writing that survives a crash, one writer to a folder, and YAML of bounded size."""
 
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,7 +25,7 @@ def atomic_write(path: str | Path) -> Iterator[BinaryIO]:
     """Yield a binary file that takes the place of `path` once it is whole and on disk."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")  # short, however long the name is
     try:
         with partial.open("wb") as file:
             yield file

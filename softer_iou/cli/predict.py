@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from softer_iou.errors import UserError
+from softer_iou.errors import UserError, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,10 +26,11 @@ def run(args: argparse.Namespace) -> None:
     for plugin in args.plugin:
         load_plugin(plugin)
     prepare_process()
-    files, output = find_files(args.images), fresh_folder(args.output, Path("runs/predictions"))
-    predictor = Predictor(args.run, args.pipeline, args.threshold)
-    failed = predict_files(predictor, files, output, pictures=not args.no_pictures)
+    with fresh_folder(args.output, Path("runs/predictions")) as output:
+        files = find_files(args.images)
+        predictor = Predictor(args.run, args.pipeline, args.threshold)
+        failed = predict_files(predictor, files, output, pictures=not args.no_pictures)
     print(f"Scores from {predictor.score_threshold:.3g}, after: {predictor.pipeline}")
-    print(f"{len(files) - len(failed)} of {len(files)} files: {output / RESULTS}")
+    print(printable(f"{len(files) - len(failed)} of {len(files)} files: {output / RESULTS}"))
     if failed:
-        raise UserError(f"{len(failed)} of the files were not processed, such as {failed[0]}")
+        raise UserError(f"{len(failed)} of the files were not processed in full, such as {failed[0]}")

@@ -2,131 +2,131 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import cv2
 import numpy as np
 
-from softer_iou.data import IMAGE_SUFFIXES, read_image
+from softer_iou.data.folders import Folders
+from softer_iou.data.images import FULL_RANGE, IMAGE_SUFFIXES, ImageError, count_pages, read_image
 from softer_iou.errors import UserError
 from softer_iou.evaluation.results import result_entries, results_writer
-from softer_iou.files import atomic_write
+from softer_iou.files import FolderInUse, claim_folder, is_empty
+from softer_iou.inference.album import Album, Names, was_drawn
 from softer_iou.inference.drawing import draw_detections
-from softer_iou.inference.predictor import Predictor
+from softer_iou.inference.video import VIDEO_SUFFIXES, read_frames
 from softer_iou.progress import progress_bar
+
+if TYPE_CHECKING:
+    from softer_iou.inference.predictor import Predictor
 
 logger = logging.getLogger(__name__)
 
 RESULTS = "predictions.json"
-VIDEO_SUFFIXES = frozenset({".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm"})
+
+# Pictures that cannot be decoded. They are reported, so that no part of a folder is passed over in silence.
+_UNREADABLE_SUFFIXES = frozenset({
+    ".arw", ".cr2", ".cr3", ".dcm", ".dng", ".exr", ".jxl", ".nef", ".orf", ".psd", ".raf", ".rw2", ".tga",
+})  # fmt: skip
 
 
 def find_files(paths: Sequence[Path]) -> list[Path]:
     """The named files, and the images and videos under the named folders, but not earlier output."""
+    suffixes = IMAGE_SUFFIXES | VIDEO_SUFFIXES | _UNREADABLE_SUFFIXES
     files = []
     for path in paths:
-        if not path.is_dir():
+        if path.is_dir():
+            inside = [file for file in Folders().walk(path) if file.suffix.lower() in suffixes]
+            files += [file for file in inside if file.parent == path or not _is_output(file)]
+        else:
             files.append(path)
-            continue
-        for file in sorted(path.rglob("*")):
-            inner = file.relative_to(path)
-            hidden = any(part.startswith(".") for part in inner.parts)
-            drawn = file.parent != path and (file.parent / RESULTS).exists()
-            if file.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES and not (
-                hidden or drawn or file.is_dir()
-            ):
-                files.append(file)
     if not files:
         raise UserError(f"no images or videos in {', '.join(map(str, paths))}")
     return list(dict.fromkeys(files))
 
 
-def fresh_folder(wanted: Path | None, default: Path) -> Path:
-    """An empty folder: `wanted`, or else `default` with the first number that is free."""
-    if wanted is None:
-        choices = (default if n == 1 else default.with_name(f"{default.name}-{n}") for n in count(1))
-        wanted = next(folder for folder in choices if not folder.exists())
-    elif wanted.exists() and any(wanted.iterdir()):
-        raise UserError(f"{wanted} is not empty, and nothing is overwritten: choose another --output")
-    return wanted
+@contextmanager
+def fresh_folder(wanted: Path | None, default: Path) -> Iterator[Path]:
+    """Claim an empty folder: `wanted`, or else `default` with the first number that is free."""
+    numbered = (default if n == 1 else default.with_name(f"{default.name}-{n}") for n in count(1))
+    for folder in [wanted] if wanted else (each for each in numbered if not each.exists()):
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(claim_folder(folder))
+            except FolderInUse:
+                if wanted:
+                    raise
+                continue
+            if is_empty(folder):
+                yield folder
+                return
+    raise UserError(f"{wanted} is not empty, and nothing is overwritten: choose another --output")
 
 
 def predict_files(
-    predictor: Predictor, files: Sequence[Path], output: Path, pictures: bool = True
+    predictor: "Predictor",
+    files: Sequence[Path],
+    output: Path,
+    pictures: bool = True,
+    white_level: int = FULL_RANGE,
 ) -> list[Path]:
-    """Write the results and a picture or video per file. Returns the files that could not be read."""
-    failed, taken = [], set[str]()
+    """Write `RESULTS`, and a picture or video for each file, to `output`.
+
+    What was found before a file failed, or before the work was stopped, is kept.
+
+    Args:
+        white_level: The value of a 16-bit image that the model knows as white.
+
+    Returns:
+        The files that were not read to their end, or whose picture could not be written.
+    """
+    failed, names, crash = [], Names(), None
     with results_writer(output / RESULTS) as write, progress_bar() as bar:
         task = bar.add_task("predicting", total=len(files), note="")
-        for file in files:
-            names = (file.stem if n == 1 else f"{file.stem}-{n}" for n in count(1))
-            name = next(name for name in names if name.casefold() not in taken)
-            taken.add(name.casefold())
-            handle = _video if file.suffix.lower() in VIDEO_SUFFIXES else _image
+        for index, file in enumerate(files):
+            name = names.take(file.stem)
             try:
-                for entries in handle(predictor, file, name, output if pictures else None):
-                    write(entries)
+                with Album(file, output, name, names) as album:
+                    for frame, rgb in _frames(file, white_level):
+                        found, classes = predictor(rgb), predictor.class_names
+                        keys = _keys(file, name, frame)
+                        entries = result_entries(found, [keys["image_id"]], range(len(classes)), classes)
+                        write(entry | keys for entry in entries)
+                        if pictures:
+                            album.add(frame, draw_detections(rgb, found, classes))
             except UserError as error:
                 logger.error("%s", error)
                 failed.append(file)
-            except KeyboardInterrupt:
+            except (KeyboardInterrupt, RuntimeError, MemoryError) as error:
                 logger.error("Stopped at %s; the results before it are kept.", file)
-                return [*failed, *files[files.index(file) :]]
+                failed, crash = [*failed, *files[index:]], error
+                break
             bar.advance(task)
+    if isinstance(crash, Exception):
+        raise crash
     return failed
 
 
-def _detect(
-    predictor: Predictor, rgb: np.ndarray, draw: bool, **keys: Any
-) -> tuple[list[dict[str, Any]], Any]:
-    found, names = predictor(rgb), predictor.class_names
-    entries = result_entries(found, [keys.pop("image_id")], range(len(names)), names)
-    return [entry | keys for entry in entries], draw_detections(rgb, found, names) if draw else None
+def _frames(file: Path, white_level: int) -> Iterator[tuple[int | None, np.ndarray]]:
+    """A file's RGB pixels, with their frame or page number; None for an image's first or only page."""
+    if file.suffix.lower() in _UNREADABLE_SUFFIXES:
+        raise ImageError(file, f"{file.suffix} files are not read; save it as JPEG, PNG or TIFF")
+    if file.suffix.lower() in VIDEO_SUFFIXES:
+        yield from enumerate(read_frames(file))
+        return
+    yield None, read_image(file, white_level=white_level)
+    for page in range(1, count_pages(file)):
+        yield page, read_image(file, white_level=white_level, page=page)
 
 
-def _image(
-    predictor: Predictor, file: Path, name: str, output: Path | None
-) -> Iterator[list[dict[str, Any]]]:
-    entries, picture = _detect(
-        predictor, read_image(file), output is not None, image_id=name, file_name=str(file)
-    )
-    if output:
-        with atomic_write(output / f"{name}.jpg") as target:
-            picture.save(target, "JPEG", quality=92, subsampling=0)
-    yield entries
+def _keys(file: Path, name: str, frame: int | None) -> dict[str, Any]:
+    """What a results entry says of where it was found."""
+    if frame is None:
+        return {"image_id": name, "file_name": str(file)}
+    return {"image_id": f"{name}/{frame}", "file_name": str(file), "frame": frame}
 
 
-def _video(
-    predictor: Predictor, file: Path, name: str, output: Path | None
-) -> Iterator[list[dict[str, Any]]]:
-    if not file.is_file():  # OpenCV would take the name as a URL or a pattern
-        raise UserError(f"Cannot use the video {file}: there is no such file")
-    capture, writer = cv2.VideoCapture(str(file.resolve())), None
-    try:
-        for frame in count():
-            ok, bgr = capture.read()
-            if not ok:
-                break
-            keys = {"image_id": f"{name}/{frame}", "file_name": str(file), "frame": frame}
-            entries, picture = _detect(
-                predictor, cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB), output is not None, **keys
-            )
-            if output:
-                codec, rate = cv2.VideoWriter.fourcc(*"mp4v"), round(capture.get(cv2.CAP_PROP_FPS), 2) or 25
-                writer = writer or cv2.VideoWriter(str(output / f"{name}.mp4"), codec, rate, picture.size)
-                if not writer.isOpened():
-                    raise UserError(f"Cannot write a video for {file}: use --no-pictures")
-                writer.write(cv2.cvtColor(np.asarray(picture), cv2.COLOR_RGB2BGR))
-            yield entries
-        if frame == 0:
-            raise UserError(
-                f"Cannot use the video {file}: it is empty, damaged, or in a codec that OpenCV lacks"
-            )
-        if frame < 0.9 * (stated := capture.get(cv2.CAP_PROP_FRAME_COUNT)):  # containers only estimate it
-            logger.warning("%s states %d frames, and only the first %d could be read.", file, stated, frame)
-    finally:
-        capture.release()
-        if writer is not None:
-            writer.release()
+def _is_output(file: Path) -> bool:
+    return (file.parent / RESULTS).exists() and was_drawn(file)
