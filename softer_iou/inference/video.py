@@ -21,7 +21,7 @@ VIDEO_SUFFIXES = frozenset({
 
 _USUAL_RATE = Fraction(25)
 _SPARE_FRAMES = 2  # by which a whole video may fall short of its stated length
-_MEASURED, _ESTIMATED = 0.99, 0.9  # how much of its duration a whole video has; some formats only guess it
+_ESTIMATE_ERROR = 0.1  # of a stated duration, which some formats only estimate
 
 
 def read_frames(file: Path) -> Iterator[np.ndarray]:
@@ -115,8 +115,11 @@ def _is_cut_off(container: InputContainer, video: VideoStream, packets: int, end
     """Whether a file whose last packet ends at `end` seconds is shorter than its header states."""
     rate = float(_rate(video))
     if not video.frames:
-        share = _MEASURED if "matroska" in container.format.name else _ESTIMATED
-        return end + _SPARE_FRAMES / rate < share * (container.duration or 0) / av.time_base
+        stated = (container.duration or 0) / av.time_base
+        slack = _ESTIMATE_ERROR * stated
+        if "matroska" in container.format.name:  # it measures, but for the delay of its sound
+            slack = min(slack, 1)
+        return end + _SPARE_FRAMES / rate + slack < stated
     reached = end + 0.5 / rate
     # The count also holds frames that a camera dropped or an editor trimmed, so the time must be short too.
     if container.format.name == "avi" or not video.duration or not video.time_base:
