@@ -5,6 +5,7 @@ import logging
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from softer_iou.errors import UserError
@@ -164,6 +165,7 @@ def _tidy(name: object) -> str:
     return " ".join(unicodedata.normalize("NFC", str(name)).split())
 
 
+@lru_cache(maxsize=2**17)
 def _loose(name: str) -> str:
     return re.sub(r"[\s_-]", "", _tidy(name).casefold())
 

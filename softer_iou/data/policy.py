@@ -118,7 +118,7 @@ def plan_splits(
         report: The user's `--split`; by default `test`. If it is the tuning split, that split stands alone.
         learn: Whether to look for a split to learn on. With "required", a split is divided to get one.
         usable: Whether a results file covers a split. Splits that the user names are not asked about.
-        among: The only splits that `usable` can accept, which saves reading the others.
+        among: The same by name, which saves reading the other splits.
         fitted: The pictures that the model's weights learned on.
         need_images: Whether an absent image file is an error.
 
@@ -128,7 +128,8 @@ def plan_splits(
     folder = DatasetFolder.of(data, need_images)
     required = learn == "required"
     # Nothing is known to be held out from the detector behind a results file, so all of its images serve.
-    splits = FreshSplits(folder, fitted, hold_out=usable is None or fitted is not None or required)
+    from_file = usable is not None or among is not None
+    splits = FreshSplits(folder, fitted, hold_out=not from_file or fitted is not None or required)
     train, tune, report = (name and splits.named(name) for name in (train, tune, report))
 
     def is_covered(name: str) -> bool:
@@ -145,7 +146,7 @@ def plan_splits(
         tune = "val"
     names = list(dict.fromkeys(name for name in (tune, report) if name))
     if not names:
-        names = [name for name in folder.splits if is_covered(name)][:1] if usable or train else []
+        names = [name for name in folder.splits if is_covered(name)][:1] if from_file else []
     parts = [splits.load(name) for name in names or [splits.source or folder.choose(None)]]
     tuning, reporting = _apart(parts[0], parts[1], bool(wanted_report)) if parts[1:] else (parts[0], None)
 

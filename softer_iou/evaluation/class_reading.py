@@ -206,9 +206,8 @@ def _is_another_order(table: Mapping[str, str], hits: Hits) -> bool:
     totals: Counter[str] = Counter()
     for (label, _), count in hits.items():
         totals[label] += count
-    misread = {
-        name: count
-        for (label, name), count in hits.items()
-        if table.get(label) != name and count >= max(_FEWEST_HITS, _CONSISTENT * totals[label])
-    }
-    return len(misread) > 1 and sum(misread.values()) >= _MOST_MISREAD * hits.total()
+    steady = {pair: count for pair, count in hits.items() if count >= _CONSISTENT * totals[pair[0]]}
+    misread = {(label, name): count for (label, name), count in steady.items() if table.get(label) != name}
+    if sum(misread.values()) < _CONSISTENT * hits.total():  # so rare labels may have been misled by chance
+        misread = {pair: count for pair, count in misread.items() if count >= _FEWEST_HITS}
+    return len({name for _, name in misread}) > 1 and sum(misread.values()) >= _MOST_MISREAD * hits.total()

@@ -1,13 +1,13 @@
 """Which splits of a dataset a results file is about, where their ids or file names repeat."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from softer_iou.data import ImageRecord
+from softer_iou.data import Dataset, ImageRecord
 from softer_iou.data.holdout import HELD_OUT_SPLITS, training_choices
 from softer_iou.data.loading import DatasetFolder
 from softer_iou.data.splits import plain_split
@@ -19,7 +19,9 @@ from softer_iou.evaluation.results import Results
 logger = logging.getLogger(__name__)
 
 # Results for this share of some images are taken to cover them all, as a file omits those without boxes.
-WHOLE = 0.9
+_WHOLE = 0.9
+# A split that is covered this much less than another only shares a few pictures with it.
+_STRAY = 0.25
 
 
 @dataclass
@@ -84,13 +86,13 @@ def place_results(results: Results, folder: DatasetFolder, named: Collection[str
     most_named = max(len(option.located.keys() & set(named)) for option in options)
     keep(lambda option: len(option.located.keys() & set(named)) == most_named)
     most = max(len(option.images) for option in options)
-    keep(lambda option: len(option.images) >= WHOLE * most)
+    keep(lambda option: len(option.images) >= _WHOLE * most)
     if len(options) > 1:
         fits = _fits(results, options)
         keep(lambda option: not any(is_clearly_better(other, fits[id(option)]) for other in fits.values()))
     keep(lambda option: len(option.images) == most)
     keep(lambda option: not option.by_stem)
-    keep(lambda option: all(option.share(split) >= WHOLE for split in option.located))
+    keep(lambda option: all(option.share(split) >= _WHOLE for split in option.located))
     rivals = [split for split in named if any(split in option.located for option in options)]
     if len(options) > 1 and (not rivals or any(split not in options[0].located for split in rivals)):
         first, second = (next(iter(option.located)) for option in options[:2])
@@ -101,6 +103,57 @@ def place_results(results: Results, folder: DatasetFolder, named: Collection[str
     if options[0].by_stem:
         logger.info("Reading the image ids of %s as the images' file stems.", results.path)
     return options[0]
+
+
+def places_in(located: Located, dataset: Dataset) -> dict[int, int]:
+    """The position in `dataset` of each of the results' images that it holds."""
+    position = {image.path: index for index, image in enumerate(dataset.images)}
+    # The parts of a divided split have names of their own, so any split may hold their images.
+    own = {
+        index: position[path] for index, path in located.get(dataset.split, {}).items() if path in position
+    }
+    return own or {
+        index: position[path]
+        for found in located.values()
+        for index, path in found.items()
+        if path in position
+    }
+
+
+def stored_splits(folder: DatasetFolder, *wanted: str | None) -> list[str]:
+    """The dataset's names for the splits that the user named, without a `val` that is only held out."""
+    has_val = "val" in folder.splits
+    return [
+        folder.choose(name)
+        for name in wanted
+        if name and (has_val or name in folder.splits or plain_split(name) != "val")
+    ]
+
+
+def covered_splits(placement: Placement) -> list[str]:
+    """The splits that the results are about, the best covered first."""
+    shares = {
+        split: placement.share(split) for split in placement.folder.splits if split in placement.located
+    }
+    least = _STRAY * max(shares.values(), default=0)
+    kept = [split for split, share in shares.items() if share >= least or split not in HELD_OUT_SPLITS]
+    return sorted(kept, key=lambda split: -shares[split])
+
+
+def report_coverage(
+    results: Results, placement: Placement, used: Sequence[Dataset], scored: Sequence[Dataset | None]
+) -> None:
+    """Log how many of the results' images are not `used`, and how many `scored` images have no results."""
+    for dataset in filter(None, scored):
+        if (count := len(set(places_in(placement.located, dataset).values()))) < _WHOLE * len(dataset.images):
+            logger.warning(
+                "%s has boxes for %d of the %d images of %r; the others' objects count as missed.",
+                *(results.path, count, len(dataset.images), dataset.split),
+            )
+    taken = {index for dataset in used for index in places_in(placement.located, dataset)}
+    if left_out := len(results.candidates.image_ids) - len(taken):
+        names = " or ".join(repr(dataset.split) for dataset in used)
+        logger.info("%d images of %s are not in %s, and are left out.", left_out, results.path, names)
 
 
 def nothing_found(results: Results, folder: DatasetFolder, split: str | None) -> UserError:

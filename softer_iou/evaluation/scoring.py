@@ -14,9 +14,17 @@ from softer_iou.data.holdout import select
 from softer_iou.data.loading import DatasetFolder
 from softer_iou.data.policy import FittedImages, fitted_images, recorded_images, run_of, scoring_split
 from softer_iou.errors import UserError
-from softer_iou.evaluation.placement import Placement, nothing_found, place_results
+from softer_iou.evaluation.placement import (
+    Placement,
+    covered_splits,
+    nothing_found,
+    place_results,
+    places_in,
+    report_coverage,
+    stored_splits,
+)
 from softer_iou.evaluation.results import Results
-from softer_iou.evaluation.tie import Tie, covered_splits, places_in, report_coverage, stored_splits
+from softer_iou.evaluation.tie import Tie
 from softer_iou.postprocess import Detections
 
 logger = logging.getLogger(__name__)
@@ -67,13 +75,13 @@ def tie_for_scoring(
     if split is None and covered and not (splits.has_val and splits.stored_name("val") in covered):
         split = "test" if "test" in covered else covered[0]
     dataset = scoring_split(folder, split, fitted=fitted, hold_out=fitted is not None)
-    if runs[0] is not None:
-        dataset = _as_recorded(dataset, runs[0], placements[0])
     if against is not None:
         placements.append(place_results(against, folder, [splits.stored_name(dataset.split)]))
 
-    for each, placement in zip(files, placements, strict=True):
+    for each, placement, own_run in zip(files, placements, runs, strict=True):
         _check_images(each, placement, dataset)
+        if own_run is not None:
+            dataset = _as_recorded(dataset, own_run, placement)
     ties = [
         Tie(each, placement.located, [dataset], _keys_for(each, files, class_map or {}))
         for each, placement in zip(files, placements, strict=True)

@@ -1,6 +1,5 @@
 """The one way to tie a results file to a dataset, or to plain image files."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,22 +8,23 @@ import numpy as np
 import torch
 
 from softer_iou.data import Dataset
-from softer_iou.data.holdout import HELD_OUT_SPLITS, select
+from softer_iou.data.holdout import select
 from softer_iou.data.loading import DatasetFolder
 from softer_iou.data.policy import FittedImages, Learn, Plan, fitted_images, plan_splits, run_of
-from softer_iou.data.splits import plain_split
 from softer_iou.errors import UserError
 from softer_iou.evaluation.class_reading import ClassReading, apply_class_map, read_classes
 from softer_iou.evaluation.evidence import check_form, check_units, spread, take_samples
 from softer_iou.evaluation.locate import Known, Located, locate
-from softer_iou.evaluation.placement import WHOLE, Placement, nothing_found, place_results
+from softer_iou.evaluation.placement import (
+    covered_splits,
+    nothing_found,
+    place_results,
+    places_in,
+    report_coverage,
+    stored_splits,
+)
 from softer_iou.evaluation.results import Results, open_results
 from softer_iou.postprocess import Detections
-
-logger = logging.getLogger(__name__)
-
-# A split that is covered this much less than another only shares a few pictures with it.
-_STRAY = 0.25
 
 
 class Tie:
@@ -72,7 +72,8 @@ class Tie:
     def detections(self, dataset: Dataset) -> Detections:
         """The boxes of `dataset`, indexing its images and classes; by image, then in stored order.
 
-        `dataset` is any part of the splits that were tied, with its classes in any order.
+        `dataset` is any part of the splits that were tied, with its classes in any order. Each box has
+        its `image_wh`.
         """
         sizes = [(image.width, image.height) for image in dataset.images]
         reading = self._by_split.get(dataset.split, self._first)
@@ -136,7 +137,6 @@ def tie_results(
         tune=tune,
         report=report,
         learn=learn,
-        usable=lambda dataset: True,
         among=covered or folder.splits,
         fitted=fitted,
     )
@@ -149,42 +149,6 @@ def tie_results(
         plan.train = select(plan.train, tie.covers(plan.train))
     report_coverage(results, placement, parts, scored=[plan.tuning, plan.reporting])
     return TiedResults(plan, tie)
-
-
-def stored_splits(folder: DatasetFolder, *wanted: str | None) -> list[str]:
-    """The dataset's names for the splits that the user named, without a `val` that is only held out."""
-    has_val = "val" in folder.splits
-    return [
-        folder.choose(name)
-        for name in wanted
-        if name and (has_val or name in folder.splits or plain_split(name) != "val")
-    ]
-
-
-def covered_splits(placement: Placement) -> list[str]:
-    """The splits that the results are about, the best covered first."""
-    shares = {
-        split: placement.share(split) for split in placement.folder.splits if split in placement.located
-    }
-    least = _STRAY * max(shares.values(), default=0)
-    kept = [split for split, share in shares.items() if share >= least or split not in HELD_OUT_SPLITS]
-    return sorted(kept, key=lambda split: -shares[split])
-
-
-def report_coverage(
-    results: Results, placement: Placement, used: Sequence[Dataset], scored: Sequence[Dataset | None]
-) -> None:
-    """Log how many of the results' images are not `used`, and how many `scored` images have no results."""
-    for dataset in filter(None, scored):
-        if (count := len(set(places_in(placement.located, dataset).values()))) < WHOLE * len(dataset.images):
-            logger.warning(
-                "%s has boxes for %d of the %d images of %r; the others' objects count as missed.",
-                *(results.path, count, len(dataset.images), dataset.split),
-            )
-    taken = {index for dataset in used for index in places_in(placement.located, dataset)}
-    if left_out := len(results.candidates.image_ids) - len(taken):
-        names = " or ".join(repr(dataset.split) for dataset in used)
-        logger.info("%d images of %s are not in %s, and are left out.", left_out, results.path, names)
 
 
 @dataclass
@@ -257,21 +221,6 @@ def read_results(
     return Tie(results, located, [dataset], class_map or {}).detections(dataset)
 
 
-def places_in(located: Located, dataset: Dataset) -> dict[int, int]:
-    """The position in `dataset` of each of the results' images that it holds."""
-    position = {image.path: index for index, image in enumerate(dataset.images)}
-    # The parts of a divided split have names of their own, so any split may hold their images.
-    own = {
-        index: position[path] for index, path in located.get(dataset.split, {}).items() if path in position
-    }
-    return own or {
-        index: position[path]
-        for found in located.values()
-        for index, path in found.items()
-        if path in position
-    }
-
-
 def _gather(
     results: Results,
     places: Mapping[int, int],
@@ -287,7 +236,7 @@ def _gather(
     position = {name: index for index, name in enumerate(class_names)}
     classes = np.array([position.get(name, -1) for name in names], np.int64)[stored.classes.numpy()[rows]]
     kept = classes >= 0
-    found = stored[torch.from_numpy(rows[kept])].replace(images=images[kept], classes=classes[kept])
-    if results.stored_as == "fractions":
-        found = found.replace(boxes=found.boxes * torch.tensor(sizes).repeat(1, 2)[found.images])
-    return found
+    image_wh = torch.tensor(sizes, dtype=torch.float32).reshape(-1, 2)[images[kept]]
+    found = stored[torch.from_numpy(rows[kept])]
+    boxes = found.boxes * image_wh.repeat(1, 2) if results.stored_as == "fractions" else found.boxes
+    return found.replace(boxes=boxes, images=images[kept], classes=classes[kept], image_wh=image_wh)

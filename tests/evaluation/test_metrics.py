@@ -1,3 +1,4 @@
+import tracemalloc
 from dataclasses import replace
 from fractions import Fraction
 
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from softer_iou.evaluation import evaluate, max_detections
+from softer_iou.evaluation import evaluate, max_detections, print_metrics
 from softer_iou.evaluation.bootstrap import resample
 from softer_iou.evaluation.coco import METRICS
 from softer_iou.evaluation.matching import Matches
@@ -178,3 +179,23 @@ def test_the_cap_rises_for_crowded_images():
     data = dataset([record(0, boxes), record(1, [])])
     assert (max_detections(data), max_detections(dataset([record(0, boxes[:100])]))) == (700, 100)
     assert evaluate(Detections(boxes, [0.5] * 324, [0] * 324), data)["AP"] == pytest.approx(100)
+
+
+def test_the_figures_name_their_split_images_and_cap(capsys):
+    print_metrics(evaluate(Detections([], [], []), dataset([record(0, [(0, 0, 9, 9)] * 120), record(1, [])])))
+    assert "2 images of the split 'val', counting at most 300 detections" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("objects", "classes"), [(2000, 1), (1, 100_000)])
+def test_memory_follows_the_boxes(objects, classes):
+    boxes = [(x * 8, y * 8, x * 8 + 6, y * 8 + 6) for x in range(50) for y in range(40)][:objects]
+    labels = [classes - 1] * objects
+    data = dataset([record(image, boxes, labels) for image in range(4)], list(map(str, range(classes))))
+    detections = Detections(boxes * 4, [0.5] * 4 * objects, labels * 4, images=np.arange(4).repeat(objects))
+    evaluate(*random_case(0))  # compiling the kernels takes memory of its own
+    tracemalloc.start()
+    metrics = evaluate(detections, data)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert metrics["AP"] == pytest.approx(100)
+    assert peak < 1000 * (4 * objects + classes)
