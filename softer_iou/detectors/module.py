@@ -2,10 +2,8 @@
 
 import hashlib
 import importlib
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol
 
@@ -14,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from softer_iou.detectors.alignment import Placement, align, aligned_stride
+from softer_iou.detectors.layers import maps_in, recording
 from softer_iou.detectors.protocol import Detector, InputImage, Output, clock
 from softer_iou.errors import UserError
 from softer_iou.nn.weights import weights_digest
@@ -50,20 +49,6 @@ class FrozenModel(Detector, Protocol):
 
     @property
     def device(self) -> torch.device: ...
-
-
-def maps_in(outputs: Any, name: str = "") -> dict[str, Tensor]:
-    """Every (1, C, H, W) tensor in nested dicts, lists and tuples, named by its path."""
-    if isinstance(outputs, Tensor):
-        is_map = outputs.ndim == 4 and len(outputs) == 1 and outputs.is_floating_point()
-        return {name: outputs} if is_map else {}
-    items: Any = outputs.items() if isinstance(outputs, Mapping) else ()
-    if isinstance(outputs, list | tuple):
-        items = enumerate(outputs)
-    found: dict[str, Tensor] = {}
-    for key, value in items:
-        found |= maps_in(value, f"{name}/{key}" if name else str(key))
-    return found
 
 
 class ModuleDetector:
@@ -176,22 +161,6 @@ class ModuleDetector:
             f"The map {name!r} of {self._name} has {columns}×{rows} cells, which do not span an input of"
             f" {width}×{height} pixels. The Placement must give the size after resizing and after padding."
         )
-
-
-@contextmanager
-def recording(layers: Mapping[str, nn.Module]) -> Iterator[dict[str, Any]]:
-    """Yield a dict that receives the latest output of each layer that this thread runs."""
-    outputs: dict[str, Any] = {}
-    thread = threading.get_ident()
-
-    def record(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
-        if threading.get_ident() == thread:
-            outputs[name] = output
-
-    with ExitStack() as hooks:
-        for name, layer in layers.items():
-            hooks.enter_context(layer.register_forward_hook(partial(record, name)))
-        yield outputs
 
 
 def import_library(name: str, how_to_install: str) -> ModuleType:

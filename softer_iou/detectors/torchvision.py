@@ -3,6 +3,7 @@
 import argparse
 import copy
 import hashlib
+import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,8 @@ import torch
 from torch import Tensor
 
 from softer_iou.detectors.alignment import Placement
-from softer_iou.detectors.module import MIN_SCORE, ModuleDetector, import_library, recording
+from softer_iou.detectors.layers import maps_in, recording, with_finer_maps
+from softer_iou.detectors.module import MIN_SCORE, ModuleDetector, import_library
 from softer_iou.errors import UserError
 from softer_iou.postprocess import Detections
 
@@ -30,7 +32,7 @@ _PUBLISHED_WITHOUT_EPSILON = [
     f"{x}_resnet50_fpn" for x in ("fasterrcnn", "maskrcnn", "keypointrcnn", "retinanet")
 ]
 _OTHER_HEADS = ("roi_heads.mask_", "roi_heads.keypoint_")  # boxes do not need them
-_STRIDE_4_LAYER = "backbone.body.layer1"  # a ResNet's, for pyramids that start at stride 8
+_BLOCK = re.compile(r"backbone\.(body\.(layer)?|features\.(0\.)?)\d+")  # of a ResNet, a MobileNet or a VGG
 _EXTRA = "'softer-iou[torchvision]'"
 
 
@@ -91,9 +93,7 @@ def wrap_torchvision(model: Any, class_names: list[str], spec: str = "") -> Modu
 
     detection = import_library("torchvision", _EXTRA).models.detection
     first_label = 0 if isinstance(model, detection.RetinaNet | detection.FCOS) else 1
-    layers = ["backbone"]
-    if first_label == 0 and _STRIDE_4_LAYER in dict(model.named_modules()):
-        layers.insert(0, _STRIDE_4_LAYER)
+    layers = ["backbone", *(name for name, _ in model.named_modules() if _BLOCK.fullmatch(name))]
     transform = model.transform
     return ModuleDetector(
         model,
@@ -103,6 +103,7 @@ def wrap_torchvision(model: Any, class_names: list[str], spec: str = "") -> Modu
         own_pipeline=own_pipeline,
         spec=spec,
         settings=str([transform.min_size, transform.max_size, transform.image_mean, transform.image_std]),
+        read_maps=lambda outputs, _: with_finer_maps(maps_in(outputs["backbone"], "backbone"), outputs),
     )
 
 

@@ -10,7 +10,8 @@ from PIL import Image
 from torch import Tensor
 
 from softer_iou.detectors.alignment import Placement
-from softer_iou.detectors.module import MIN_SCORE, ModuleDetector, import_library, maps_in
+from softer_iou.detectors.layers import maps_in, with_finer_maps
+from softer_iou.detectors.module import MIN_SCORE, ModuleDetector, import_library
 from softer_iou.errors import UserError
 from softer_iou.postprocess import Detections
 
@@ -114,7 +115,10 @@ def _resize_to(processor: Any, short_edge: int) -> None:
 
 def _run(model: Any, processor: Any, rgb: np.ndarray) -> tuple[Detections, Placement]:
     image = Image.fromarray(rgb)
-    inputs = processor(images=image, return_tensors="pt").to(model.device)
+    try:
+        inputs = processor(images=image, return_tensors="pt").to(model.device)
+    except ValueError as error:  # as where a thin image would be resized to nothing
+        raise UserError(f"The model cannot take an image of {image.width}×{image.height}: {error}") from error
     unpadded = inputs
     if getattr(processor, "pad_size", None):
         unpadded = processor(images=image, return_tensors="pt", do_pad=False)
@@ -135,12 +139,7 @@ def _detr_maps(backbone: str, outputs: dict[str, Any], placement: Placement) -> 
         for level, grid in enumerate(grids):
             maps[f"encoder/{level}"] = _on_grid(tokens, grid)
             tokens = tokens[:, grid.shape[2:].numel() :]
-    finest = max((each.shape[2:].numel() for each in maps.values()), default=0)
-    finer: dict[int, tuple[str, Tensor]] = {}
-    for name, each in maps_in(outputs).items():
-        if (cells := each.shape[2:].numel()) > finest:
-            finer.setdefault(cells, (name, each))
-    return dict(finer.values()) | maps
+    return with_finer_maps(maps, outputs)
 
 
 def _yolos_maps(outputs: dict[str, Any], placement: Placement) -> dict[str, Tensor]:

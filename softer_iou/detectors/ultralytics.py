@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 
 from softer_iou.detectors.alignment import Placement
-from softer_iou.detectors.module import FINEST_STRIDE, ModuleDetector, import_library, recording
+from softer_iou.detectors.layers import with_finer_maps
+from softer_iou.detectors.module import ModuleDetector, import_library
 from softer_iou.errors import UserError
 from softer_iou.ops.geometry import clip
 from softer_iou.postprocess import Detections
@@ -22,7 +23,6 @@ _OWN_PIPELINE = "nms(0.7) | top(300)"  # the defaults of its `predict` and `val`
 _PADDING_GREY = 114
 _LONG_EDGE_PER_SHORT = 5 / 3  # the limit of the long edge where the short one is given, as in DETR
 _TASKS = ("detect", "segment", "pose")
-_PROBE_SIDE = 128
 
 
 def load_ultralytics(name: str, input_size: int | None, device: torch.device) -> ModuleDetector:
@@ -53,29 +53,21 @@ def wrap_ultralytics(yolo: Any, input_size: int | None = None, spec: str = "") -
         )
     long_edge = int(np.max(yolo.overrides.get("imgsz") or dict(network.args)["imgsz"]))
     limits = (input_size, input_size * _LONG_EDGE_PER_SHORT) if input_size else (long_edge, long_edge)
+    head_inputs = [f"model.{index}" for index in head.f]
     return ModuleDetector(
         network,
-        [f"model.{index}" for index in (*_last_of_finest_stride(network), *head.f)],
+        [f"model.{index}" for index in range(len(network.model) - 1)],
         [network.names[index] for index in range(len(network.names))],
         partial(_run, network, limits),
         own_pipeline="" if _needs_no_nms(network) else _OWN_PIPELINE,
         spec=spec,
         settings=str([limits, _needs_no_nms(network)]),
+        read_maps=lambda outputs, _: with_finer_maps({name: outputs[name] for name in head_inputs}, outputs),
     )
 
 
 def _needs_no_nms(network: Any) -> bool:
     return bool(getattr(network.model[-1], "end2end", False))
-
-
-@torch.no_grad()
-def _last_of_finest_stride(network: Any) -> list[int]:
-    """The index of the last layer with stride 4, if there is one and the head does not read it already."""
-    with recording({str(index): layer for index, layer in enumerate(network.model[:-1])}) as outputs:
-        network(next(network.parameters()).new_zeros(1, 3, _PROBE_SIDE, _PROBE_SIDE))
-    side = _PROBE_SIDE // FINEST_STRIDE
-    fine = [int(index) for index, each in outputs.items() if torch.is_tensor(each) and each.shape[3] == side]
-    return [index for index in fine[-1:] if index not in network.model[-1].f]
 
 
 def _letterbox(image_wh: tuple[int, int], limits: tuple[float, float], multiple: int) -> Placement:

@@ -11,6 +11,7 @@ from softer_iou.data import load_dataset
 from softer_iou.detectors import detect
 from softer_iou.detectors.frozen import HeadSettings, load_heads, read_heads, train_heads, training
 from softer_iou.detectors.frozen import cache as cache_module
+from softer_iou.detectors.renamed import Renamed
 from softer_iou.errors import UserError
 from softer_iou.nn.neck import Neck
 from softer_iou.ops.geometry import paired_iou
@@ -67,7 +68,6 @@ def test_heads_tighten_loose_boxes_on_new_images(scenes, train_set, tmp_path):
     truth = torch.cat([torch.tensor(record.boxes).float() for record in new.images])
     before = paired_iou(torch.cat([each.boxes for each in found]), truth).mean()
     after = paired_iou(torch.cat([each.next_boxes for each in found]), truth).mean()
-    print(before, after)
     assert after > before + 0.03
 
 
@@ -170,14 +170,30 @@ def test_a_folder_of_the_users_is_never_taken_for_the_cache(few, tmp_path):
     assert (tmp_path / "map_cache" / "mine.pt").read_text() == "mine"
 
 
-def test_images_without_objects_train_beside_others_but_not_alone(few, tmp_path):
+def test_images_without_objects_or_candidates_train_beside_others_but_not_alone(few, tmp_path):
     def crowds(record):
         return replace(record, crowd=record.crowd | True)
 
     mixed = replace(few, images=[few.images[0], *map(crowds, few.images[1:])])
-    assert len(train_heads(loose_detector(few), mixed, tmp_path / "mixed", QUICK).image_ids) == 8
+    finds_little = loose_detector(few.subset([0, 1]))
+    assert len(train_heads(finds_little, mixed, tmp_path / "mixed", QUICK).image_ids) == 8
     with pytest.raises(UserError, match="labelled object"):
         train_heads(loose_detector(few), mixed.subset(range(1, 8)), tmp_path / "empty", QUICK)
+
+
+@pytest.mark.parametrize("change", ["rotated", "two swapped"])
+def test_numbered_classes_in_another_order_than_the_datasets_are_refused(change, train_set, tmp_path):
+    names, detector = train_set.class_names, loose_detector(train_set)
+    detector.class_names = tuple(map(str, range(len(names))))
+    other = (*names[1:], names[0]) if change == "rotated" else (names[1], names[0], *names[2:])
+    reordered, settings = train_set.with_classes(other), replace(QUICK, max_images=24)
+    with pytest.raises(UserError, match="not in the dataset's order") as refusal:
+        train_heads(Renamed(detector, other), reordered, tmp_path, settings)
+    class_map = dict(zip(detector.class_names, names, strict=True))
+    assert any(f"--class-map {own}={name}," in str(refusal.value) for own, name in class_map.items())
+    found = [output.candidates for output in detect(detector, train_set.images)]
+    Renamed(detector, names).check_order(found, train_set.images)
+    train_heads(Renamed(detector, other, class_map), reordered, tmp_path, settings)
 
 
 def test_the_neck_folds_its_reductions_and_fills_missing_levels():

@@ -7,6 +7,7 @@ for each image, numbered from 0 without gaps. Each file is written atomically, s
 import logging
 import math
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -18,6 +19,7 @@ from softer_iou.detectors.frozen.heads import maps_of
 from softer_iou.detectors.frozen.storage import read_tensors, save_tensors
 from softer_iou.detectors.module import FrozenModel
 from softer_iou.detectors.protocol import detect
+from softer_iou.detectors.renamed import Renamed
 from softer_iou.errors import UserError
 from softer_iou.files import is_empty
 from softer_iou.nn.neck import Neck
@@ -72,8 +74,7 @@ class MapCache:
         elif not is_empty(self.folder):
             raise UserError(f"{self.folder} holds files that are not a cache. Choose another --output.")
         else:
-            sample = detect(model, dataset.images[:SAMPLE_IMAGES], dataset.white_level)
-            neck.fit_reductions(map(maps_of, sample))
+            neck.fit_reductions(_sample_maps(model, dataset))
             record = {"version": VERSION, "origin": self.origin, "reductions": neck.reductions.state_dict()}
             save_tensors(path, record)
         # Once training may have begun, the number of images is fixed.
@@ -121,13 +122,24 @@ class MapCache:
             count, used = count + 1, used + size
             if count == first + 1 or count % _LOG_PERIOD == 0:
                 expected = min(total, math.floor(budget / used * count))
-                logger.info("Cached the maps of %d of about %d images: %.2f GB.", count, expected, used / _GB)
+                final_gb = used / count * expected / _GB
+                logger.info("Caching maps: %d of about %d images, for %.2g GB.", count, expected, final_gb)
         limit = "the free disk" if free < disk_gb * _GB else f"the disk budget of {disk_gb:g} GB"
         if count == 0:
             raise UserError(f"One image's maps take {size / _GB:.2g} GB, and {limit} has no room for them.")
         if count < total:
             logger.warning("The heads learn on %d of %d images, as %s holds no more.", count, total, limit)
         return count
+
+
+def _sample_maps(model: FrozenModel, dataset: Dataset) -> Iterator[list[Tensor]]:
+    """The maps of the first few images, whose candidates also show early if the classes are mismatched."""
+    records, candidates = dataset.images[:SAMPLE_IMAGES], []
+    for output in detect(model, records, dataset.white_level):
+        candidates.append(output.candidates)
+        yield maps_of(output)
+    if isinstance(model, Renamed):
+        model.check_order(candidates, records)
 
 
 def check_origin(stored: dict[str, str], wanted: dict[str, str], run_folder: Path) -> None:
