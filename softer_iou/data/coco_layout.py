@@ -67,6 +67,9 @@ def name_files(root: Path, documents: dict[Path, Document]) -> dict[str, Path]:
     named = [usual_name(file.stem) or of_folder[file.parent] for file in files]
     if len(files) == 1:
         return {named[0] or WHOLE: files[0]}
+    unnamed = {file.stem for file, name in zip(files, named, strict=True) if not name}
+    if "val" not in named and unnamed & set(classes):  # `train.json` beside `bus.json` is no split
+        return {file.relative_to(root).as_posix(): file for file in files}
     stems = [file.stem.removeprefix("instances_") for file in files]
     if len(set(stems)) < len(stems):
         stems = [file.relative_to(root).with_suffix("").as_posix() for file in files]

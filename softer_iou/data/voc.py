@@ -146,7 +146,12 @@ class VocReader:
                     file
                     for file in by_stem.get(_key(name)) or by_stem.get(_key(_CLASS_FLAG.sub("", name)), [])
                     if file.parts[: len(home)] == home
-                    and not _differ(_marks(folders[-1:]), self._marks(file.parent), of_lines, of_files)
+                    and not _differ(
+                        _marks(folders[-1:]),
+                        self._all_marks([file, *self._images_of.get(file, ())]),
+                        of_lines,
+                        of_files,
+                    )
                 ]
                 if len(found) > 1:
                     found = [file for file in found if set(folders) <= set(file.parts)] or found

@@ -120,6 +120,10 @@ class YoloReader:
         if listing.is_relative_to(self._layout.start):
             bases.insert(1, self._layout.start)
         found = self._folders.locate([line for _, line in lines], [bases])
+        for folder in dict.fromkeys(image.parent for image in found.values()):
+            if self._is_in_original(folder, listing):
+                cause = "listed images that only the original of this copy has; copy them too"
+                problems.error(listing, cause, str(folder))
         for row, line in lines:
             if line in found:
                 entries.append(self._entry(found[line], problems))
@@ -130,6 +134,14 @@ class YoloReader:
             else:
                 problems.warn(listing, NOT_THERE, f"line {row}, {line}")
         return entries
+
+    def _is_in_original(self, folder: Path, listing: Path) -> bool:
+        """Whether `folder` lies in another set with the same list, while this one has images of its own."""
+        if any(map(folder.is_relative_to, [listing.parent, *self._layout.homes])):
+            return False
+        twins = (self._folders.find(each, [listing.name]) for each in folder.parents)
+        is_copy = any(twin and not twin.samefile(listing) for twin in twins)
+        return is_copy and self._is_labelled(self._layout.homes[0])
 
     def _labelled_place(self, written: str, bases: Sequence[Path]) -> Path | None:
         """Where a listed image that is missing would be, if its label file is there."""

@@ -202,6 +202,13 @@ def test_one_name_in_two_folders(tmp_path, format_):
     }
 
 
+def test_a_voc_list_may_name_the_images_folder(tmp_path):
+    write_images(tmp_path / "photos", [*LABELS, "d"])
+    write_labels("voc", tmp_path / "xml")
+    write(tmp_path / "train.txt", "".join(f"photos/{stem}.jpg\n" for stem in "abcd"))
+    assert labels_of(load_dataset(tmp_path)) == {**LABELS, "d": []}
+
+
 def test_votts_lists_per_class(tmp_path, caplog):
     write_set("voc", tmp_path)
     for tag, flags in {"ant": (1, -1, -1), "big_bee": (1, 1, -1)}.items():

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from data.sample_sets import LABELS, coco_document, labels_of, write, write_images, write_labels, write_set
 
-from softer_iou.data import list_splits, load_dataset
+from softer_iou.data import list_splits, load_dataset, load_training_splits
 from softer_iou.data.loading import check_dataset
 from softer_iou.errors import UserError
 
@@ -39,8 +39,7 @@ def test_a_copy_is_read_and_not_its_original(tmp_path, description):
     for path in (copy, copy / "data.yaml"):
         assert labels_of(load_dataset(path, "train")) == labels_of(load_dataset(path, "val")) == LABELS
     shutil.rmtree(copy / "valid")
-    (copy / "list.txt").unlink()
-    with pytest.raises(UserError, match="images are missing"):
+    with pytest.raises(UserError, match=r"images are missing|only the original"):
         load_dataset(copy, "val")
 
 
@@ -127,3 +126,23 @@ def test_a_val_without_images_is_an_error(tmp_path, format_):
         write(tmp_path / "val.txt", "")
     (error,) = check_dataset(tmp_path)[1].errors
     assert (error.cause.startswith("split without images"), error.detail) == (True, "val")
+
+
+@pytest.mark.parametrize("place", ["{0}/labels.json", "{0}/{0}.json"])
+def test_coco_files_per_class_are_not_trained_on_in_part(tmp_path, place):
+    for name in ("ant", "car", "train"):
+        write_images(tmp_path / name)
+        write_labels("coco", tmp_path / place.format(name))
+    with pytest.raises(UserError, match="no split to train on"):
+        load_training_splits(tmp_path)
+
+
+def test_a_copied_coco_file_with_absolute_names(tmp_path):
+    document = coco_document({f"{tmp_path}/original/photos/{stem}": LABELS[stem] for stem in LABELS})
+    for name in ("original", "copy"):
+        write_images(tmp_path / name / "photos")
+    write(tmp_path / "copy" / "labels.json", json.dumps(document))
+    write(tmp_path / "labels alone" / "labels.json", json.dumps(document))
+    for named, read in (("copy", "copy"), ("labels alone", "original")):
+        folders = {image.path.parent for image in load_dataset(tmp_path / named).images}
+        assert folders == {tmp_path / read / "photos"}
