@@ -20,9 +20,9 @@ from softer_iou import Pipeline
 from softer_iou.data import generate_scenes, load_dataset, read_image
 from softer_iou.detectors.detectron2.config import load_config
 from softer_iou.detectors.detectron2.detector import Detectron2Detector
-from softer_iou.detectors.detectron2.jobs import ModelLosses
 from softer_iou.detectors.detectron2.model import build, load_backbone, load_detector, read_weights
 from softer_iou.detectors.detectron2.solver import Solver
+from softer_iou.detectors.detectron2.starting import ModelLosses
 from softer_iou.detectors.detectron2.transforms import inference_input, training_input
 from softer_iou.detectors.with_branch import judge
 from softer_iou.training.hardware import autocast, choose_dtype, prepare_process

@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--resume", action="store_true", help="continue from the folder's last checkpoint")
     add("--eval-only", action="store_true", help="score without training")
     add("--split", metavar="NAME", help="the split to score (default: val, or the only one)")
+    add("--class-map", metavar="MAP", help="the dataset's names for the weights' classes: couch=sofa,...")
     add("--pipeline", metavar="SPEC", help='post-processing, such as "soft_nms | variance_vote | top(100)"')
     add("--plugin", action="append", default=[], metavar="FILE", help="import your stages or datasets")
     add("--num-gpus", type=int, default=1, metavar="N", help="processes on this machine")
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from softer_iou.data.class_map import read_class_map
     from softer_iou.detectors.detectron2 import jobs, run_folder
     from softer_iou.detectors.detectron2.config import find_config, load_config
     from softer_iou.postprocess import load_plugin
@@ -41,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
         raise UserError("--freeze-detector trains, and --eval-only does not: give one of them")
     for plugin in args.plugin:
         load_plugin(plugin)
-    config = find_config(args.config)
+    config, class_map = find_config(args.config), read_class_map(args.class_map)
     # A run is resumed and scored where it lies now, which its config cannot know.
     in_place = (
         (args.resume or args.eval_only)
@@ -62,9 +64,9 @@ def run(args: argparse.Namespace) -> int:
     if args.eval_only:
         named = "MODEL.WEIGHTS" in overrides and not args.resume
         weights = cfg.MODEL.WEIGHTS if named else run_folder.trained_weights(config, cfg, args.resume)
-        job = partial(jobs.evaluate_only, cfg, weights, args.split, run_folder.trained_on(weights))
+        job = partial(jobs.evaluate_only, cfg, weights, args.split, class_map)
     else:
-        job = partial(jobs.train, cfg, args.resume, args.split)
+        job = partial(jobs.train, cfg, args.resume, args.split, class_map)
     prepare_process()
     launch.run_in_group(cfg.MODEL.DEVICE, job)
     return 0

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from softer_iou.data import ImageRecord, read_image
+from softer_iou.data.images import FULL_RANGE
 from softer_iou.errors import UserError
 from softer_iou.postprocess import Context, Detections
 from softer_iou.postprocess.branch_context import FeatureMaps
@@ -93,7 +94,9 @@ class MapSource(Protocol):
     def feature_maps(self, image: InputImage) -> FeatureMaps: ...
 
 
-def detect(detector: Detector, records: Sequence[ImageRecord], white_level: int = 65535) -> Iterator[Output]:
+def detect(
+    detector: Detector, records: Sequence[ImageRecord], white_level: int = FULL_RANGE
+) -> Iterator[Output]:
     """Each image's output, in order, with a progress bar. Images are decoded ahead, in threads.
 
     `white_level` is the value of a 16-bit image that becomes white.

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from softer_iou.data import Dataset
+from softer_iou.data.images import FULL_RANGE
 from softer_iou.detectors.protocol import Detector, Output, detect
 from softer_iou.postprocess import Detections
 from softer_iou.training import launch
@@ -12,7 +13,7 @@ T = TypeVar("T")
 
 
 def map_images(
-    detector: Detector, dataset: Dataset, function: Callable[[Output], T], white_level: int = 65535
+    detector: Detector, dataset: Dataset, function: Callable[[Output], T], white_level: int = FULL_RANGE
 ) -> list[T]:
     """`function` of every image's output, in the dataset's order. Launched processes share the work.
 

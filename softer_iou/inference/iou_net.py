@@ -17,7 +17,6 @@ from softer_iou.errors import UserError
 from softer_iou.evaluation import max_detections
 from softer_iou.evaluation.align import align
 from softer_iou.inference.predictor import Image, as_rgb, open_run
-from softer_iou.modeling.candidates import available_fields
 from softer_iou.modeling.config import default_pipeline_spec
 from softer_iou.postprocess import Detections, Pipeline
 from softer_iou.postprocess.candidates_file import Candidates
@@ -29,7 +28,7 @@ def _branch_fields(detector: Detectron2Detector) -> frozenset[str]:
             f"{detector.cfg.MODEL.WEIGHTS} has no IoU branch to judge other boxes with: add one with "
             "`train --freeze-detector`"
         )
-    return available_fields(False, detector.heads.iou_branch)
+    return detector.heads.iou_branch.fields
 
 
 class IoUNet:

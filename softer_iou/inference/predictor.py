@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import overload
 
 import numpy as np
-from detectron2.data import MetadataCatalog
 
 from softer_iou.data import read_image
 from softer_iou.detectors import InputImage
@@ -27,9 +26,7 @@ def open_run(run: str | os.PathLike[str], device: str) -> Detectron2Detector:
     """The model of a run's folder or of a config file."""
     config = find_config(Path(run))
     cfg = load_config(config, ["MODEL.DEVICE", device])
-    declared = [MetadataCatalog.get(name).get("thing_classes") for name in cfg.DATASETS.TRAIN[:1]]
-    registered = declared[0] if declared and not cfg.MODEL.SOFTER_IOU.DATA else None
-    return Detectron2Detector.load(cfg, trained_weights(config, cfg), registered)
+    return Detectron2Detector.load(cfg, trained_weights(config, cfg))
 
 
 def as_rgb(image: object) -> InputImage:

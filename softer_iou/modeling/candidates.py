@@ -7,10 +7,8 @@ from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
 from softer_iou.modeling.output_layers import of_class
-from softer_iou.nn.iou_branch import Features, IoUBranch
 from softer_iou.ops.geometry import clip, is_proper
-from softer_iou.postprocess import Detections, Pipeline
-from softer_iou.postprocess.branch_context import BranchContext, FeatureMaps
+from softer_iou.postprocess import Detections
 
 ImageSizes = Sequence[tuple[int, int]]
 """(height, width) per image, as Detectron2 has them."""
@@ -61,24 +59,3 @@ def to_instances(detections: Detections, image_sizes: ImageSizes) -> list[Instan
                 result.set(name, getattr(own, name))
         results.append(result)
     return results
-
-
-def finish(
-    candidates: Detections,
-    pipeline: Pipeline,
-    branch: IoUBranch | None,
-    features: Features,
-    image_sizes: ImageSizes,
-) -> list[Instances]:
-    """Run the IoU branch and the pipeline in input pixels, as a model does inside anyone's own evaluation."""
-    context = None
-    if branch is not None:
-        sizes = wh_tensor(image_sizes, candidates.boxes.device)
-        context = BranchContext(branch, FeatureMaps(features, sizes, sizes))
-        candidates = context.describe(candidates)
-    return to_instances(pipeline(candidates, context), image_sizes)
-
-
-def available_fields(has_variance: bool, branch: IoUBranch | None) -> frozenset[str]:
-    """What a model with these branches offers to a pipeline."""
-    return frozenset({"box_std"} if has_variance else ()).union(branch.fields if branch else ())

@@ -2,18 +2,27 @@
 
 from detectron2.config import CfgNode
 
+from softer_iou.data.images import FULL_RANGE
+
 CONFIG_VERSION = 1
+SCORE_FLOOR = 0.05  # Detectron2's own default; rescoring needs the weak candidates above it
 
 
 def add_softer_iou_config(cfg: CfgNode) -> None:
     """Add `MODEL.SOFTER_IOU` to a Detectron2 config. Nothing else in it changes."""
     cfg.MODEL.SOFTER_IOU = CfgNode(
         {
-            "VERSION": CONFIG_VERSION,
-            "PIPELINE": "",
-            "SCORE_THRESHOLD": 0.3,
-            "BOX_ENCODING": "corners",
-            "VARIANCE": {"ENABLED": True, "FORM": "absval", "FLOOR": 0.25, "LOSS_WEIGHT": 0.5},
+            "VERSION": CONFIG_VERSION,  # the format of these settings
+            "PIPELINE": "",  # the post-processing; empty is the default for the model's branches
+            "SCORE_THRESHOLD": 0.3,  # the lowest final score that prediction returns
+            "BOX_ENCODING": "corners",  # or "center", for a stock regressor
+            "LEFT_OUT_CLASSES": [],  # indices of the classes that never become candidates
+            "VARIANCE": {
+                "ENABLED": True,  # σ for each edge, with the KL loss in place of the box loss
+                "FORM": "absval",  # 1/σ² = |z| + FLOOR; or "log_var", σ² = exp z
+                "FLOOR": 0.25,  # keeps the gradient finite where z crosses zero
+                "LOSS_WEIGHT": 0.5,  # of the KL loss
+            },
             "IOU": {
                 "ENABLED": True,
                 "HEAD": "edges",
@@ -29,17 +38,20 @@ def add_softer_iou_config(cfg: CfgNode) -> None:
                 "REGRESS_LOSS_WEIGHT": 0.25,
             },
             # The rest is read by our commands only.
-            "DATA": "",
-            "TUNED_ON": "",
-            "PRECISION": "float32",
-            "FAST_CONV": False,
-            "FREEZE_DETECTOR": False,
+            "DATA": "",  # the dataset's path, in place of DATASETS
+            "CLASS_NAMES": [],  # the model's classes in its own order, and then any that it lacks
+            "RENAMED_FROM": [],  # the checkpoint's own names, where CLASS_NAMES replaces them
+            "WHITE_LEVEL": FULL_RANGE,  # the value of a 16-bit image that becomes white
+            "TUNED_ON": "",  # a hash of the weights that PIPELINE was tuned on
+            "PRECISION": "float32",  # or "bfloat16", or "auto" for that where the processor has it
+            "FAST_CONV": False,  # channels-last memory, folded batch norms and Winograd's convolution
+            "FREEZE_DETECTOR": False,  # train only the variance and IoU branches
             "SOLVER": {
-                "OPTIMIZER": "SGD",
-                "BACKBONE_LR_FACTOR": 1.0,
-                "IOU_LR_FACTOR": 1.0,
-                "CLIP_NORM": 10.0,
-                "DECAY_FROM": 0.6,
+                "OPTIMIZER": "SGD",  # or "AdamW"
+                "BACKBONE_LR_FACTOR": 1.0,  # multiplies the learning rate of the ImageNet layers
+                "IOU_LR_FACTOR": 1.0,  # multiplies the learning rate of the IoU branch
+                "CLIP_NORM": 10.0,  # the largest norm of the whole gradient; 0 is no limit
+                "DECAY_FROM": 0.6,  # the share of the run after which WarmupLinearLR falls
             },
         }
     )

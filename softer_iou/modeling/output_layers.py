@@ -27,7 +27,8 @@ class SofterOutputLayers(FastRCNNOutputLayers):
         box_encoding: "corners", or "center" for a stock regressor. The state dict records it.
         variance_form: "absval" or "log_var" (see `ops.kl_loss`); None for no variance branch.
         variance_floor: added to |z| in the "absval" form.
-        kl_weight: weight of the KL loss, which takes the place of the box regression loss.
+        kl_weight: weight of the KL loss, which takes the place of the box regression loss, and its
+            weight too.
     """
 
     @configurable
@@ -80,7 +81,7 @@ class SofterOutputLayers(FastRCNNOutputLayers):
         self, predictions: tuple[Tensor, Tensor, Any], proposals: list[Instances]
     ) -> dict[str, Tensor]:
         logits, deltas, z = predictions
-        losses = super().losses((logits, deltas), proposals)
+        losses = super().losses((logits, deltas), proposals) if self.cls_score.weight.requires_grad else {}
         if not self.variance_form:
             return losses
         boxes = torch.cat([p.proposal_boxes.tensor for p in proposals])
@@ -93,8 +94,9 @@ class SofterOutputLayers(FastRCNNOutputLayers):
         pred_boxes = self.box2box_transform.apply_deltas(of_class(deltas, rows, classes), boxes[rows])
         error = (pred_boxes - gt_boxes[rows]) / pixels_per_delta(boxes[rows])
         loss = kl_loss(error, of_class(z, rows, classes), self.variance_form, self.variance_floor).sum()
-        del losses["loss_box_reg"]
-        return losses | {"loss_kl": self.kl_weight * loss / max(len(gt_classes), 1)}
+        losses.pop("loss_box_reg", None)
+        weight = self.kl_weight * self.loss_weight.get("loss_box_reg", 1.0)
+        return losses | {"loss_kl": weight * loss / max(len(gt_classes), 1)}
 
     def box_std(self, z: Tensor, proposal_boxes: Tensor) -> Tensor:
         """σ of each edge in the proposals' pixels, from (N, 4) raw outputs."""

@@ -3,32 +3,24 @@
 from typing import Any
 
 import torch
-from detectron2.config import CfgNode, configurable
+from detectron2.config import CfgNode
 from detectron2.modeling import META_ARCH_REGISTRY, RetinaNet
-from detectron2.structures import ImageList, Instances
+from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor
 
-from softer_iou.modeling.candidates import ImageSizes, available_fields, finish, wh_tensor
-from softer_iou.modeling.iou_branch import branch_arguments, branch_losses
-from softer_iou.nn.iou_branch import IoUBranch
+from softer_iou.modeling.candidates import ImageSizes, wh_tensor
+from softer_iou.modeling.heads import WithPipeline, is_frozen
+from softer_iou.modeling.iou_branch import branch_arguments
+from softer_iou.modeling.matching import match, matched_boxes
 from softer_iou.ops.geometry import clip, is_proper
-from softer_iou.postprocess import Detections, Pipeline
+from softer_iou.postprocess import Detections
 
 Predictions = list[list[Tensor]]
 
 
 @META_ARCH_REGISTRY.register()
-class SofterRetinaNet(RetinaNet):
+class SofterRetinaNet(WithPipeline, RetinaNet):
     """The stock head stays as it is, so σ comes from the IoU branch's second regression only."""
-
-    @configurable
-    def __init__(
-        self, *, iou_branch: IoUBranch | None = None, pipeline: str = "nms | top(100)", **kwargs: Any
-    ) -> None:
-        super().__init__(**kwargs)
-        self.iou_branch, self.pipeline = iou_branch, Pipeline(pipeline)
-        self.available = available_fields(False, iou_branch)
-        self.pipeline.check(self.available)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -44,18 +36,32 @@ class SofterRetinaNet(RetinaNet):
         predictions: Predictions,
         gt_instances: list[Instances],
     ) -> dict[str, Tensor]:
-        losses = super().forward_training(images, features, _float32(predictions), gt_instances)
+        losses = {}
+        if not is_frozen(self.head):
+            losses = super().forward_training(images, features, _float32(predictions), gt_instances)
         if self.iou_branch is None:
             return losses
         with torch.no_grad():
-            found = self.candidates(features, predictions, images.image_sizes)
-        return losses | branch_losses(self.iou_branch, self._named(features), gt_instances, found)
+            candidates = self.candidates(features, predictions, images.image_sizes)
+        return losses | self.iou_losses(candidates, self._named(features), gt_instances)
+
+    def label_anchors(
+        self, anchors: list[Boxes], gt_instances: list[Instances]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The stock labels and target boxes, in bounded memory however many objects there are."""
+        all_anchors, gt_labels, gt_boxes = Boxes.cat(anchors), [], []
+        for target in gt_instances:
+            matched, labels = match(self.anchor_matcher, target.gt_boxes, all_anchors)
+            classes = target.gt_classes[matched] if len(target) else matched
+            gt_labels.append(classes.masked_fill(labels == 0, self.num_classes).masked_fill(labels < 0, -1))
+            gt_boxes.append(matched_boxes(target.gt_boxes, matched))
+        return gt_labels, gt_boxes
 
     def forward_inference(
         self, images: ImageList, features: list[Tensor], predictions: Predictions
     ) -> list[Instances]:
-        found = self.candidates(features, predictions, images.image_sizes)
-        return finish(found, self.pipeline, self.iou_branch, self._named(features), images.image_sizes)
+        candidates = self.candidates(features, predictions, images.image_sizes)
+        return self.finish(candidates, self._named(features), images.image_sizes)
 
     def candidates(
         self, features: list[Tensor], predictions: Predictions, image_sizes: ImageSizes
@@ -63,14 +69,22 @@ class SofterRetinaNet(RetinaNet):
         """Each level's best boxes before NMS, clipped, in input pixels."""
         logits, deltas = self._transpose_dense_predictions(_float32(predictions), [self.num_classes, 4])
         anchors, parts = self.anchor_generator(features), []
-        for image, size in enumerate(image_sizes):
-            scores, moves = [x[image].sigmoid() for x in logits], [x[image] for x in deltas]
-            found = self._decode_multi_level_predictions(
-                anchors, scores, moves, self.test_score_thresh, self.test_topk_candidates, size
+        for image, image_size in enumerate(image_sizes):
+            scores, moves = (
+                [x[image].sigmoid() * self.class_is_kept for x in logits],
+                [x[image] for x in deltas],
             )
-            boxes = clip(found.pred_boxes.tensor, wh_tensor([size], self.device))
-            images = torch.full_like(found.pred_classes, image)
-            parts.append(Detections(boxes, found.scores, found.pred_classes, images=images)[is_proper(boxes)])
+            best = self._decode_multi_level_predictions(
+                anchors,
+                scores,
+                moves,
+                self.score_floor(self.test_score_thresh),
+                self.test_topk_candidates,
+                image_size,
+            )
+            boxes = clip(best.pred_boxes.tensor, wh_tensor([image_size], self.device))
+            images = torch.full_like(best.pred_classes, image)
+            parts.append(Detections(boxes, best.scores, best.pred_classes, images=images)[is_proper(boxes)])
         return Detections.cat(parts)
 
     def _named(self, features: list[Tensor]) -> dict[str, Tensor]:

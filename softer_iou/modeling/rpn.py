@@ -8,6 +8,8 @@ from torch import Tensor
 
 from softer_iou import ops
 from softer_iou.modeling.candidates import ImageSizes
+from softer_iou.modeling.heads import is_frozen
+from softer_iou.modeling.matching import match, matched_boxes
 from softer_iou.nn.pooler import image_indices
 from softer_iou.ops.geometry import clip, sides
 
@@ -16,12 +18,28 @@ from softer_iou.ops.geometry import clip, sides
 class SofterRPN(RPN):
     """The stock RPN's weights and proposals. Non-finite ones are dropped: the losses report a divergence."""
 
+    def label_and_sample_anchors(
+        self, anchors: list[Boxes], gt_instances: list[Instances]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The stock labels and target boxes, in bounded memory however many objects there are."""
+        all_anchors, gt_labels, gt_boxes = Boxes.cat(anchors), [], []
+        for target in () if is_frozen(self) else gt_instances:
+            matched, labels = match(self.anchor_matcher, target.gt_boxes, all_anchors)
+            if self.anchor_boundary_thresh >= 0:
+                labels[~all_anchors.inside_box(target.image_size, self.anchor_boundary_thresh)] = -1
+            gt_labels.append(self._subsample_labels(labels))
+            gt_boxes.append(matched_boxes(target.gt_boxes, matched))
+        return gt_labels, gt_boxes
+
+    def losses(self, *args: object) -> dict[str, Tensor]:
+        return {} if is_frozen(self) else super().losses(*args)
+
     @torch.no_grad()
     def predict_proposals(
         self, anchors: list[Boxes], logits: list[Tensor], deltas: list[Tensor], image_sizes: ImageSizes
     ) -> list[Instances]:
         results = []
-        for image, size in enumerate(image_sizes):
+        for image, image_size in enumerate(image_sizes):
             best = [
                 level[image].topk(min(level.shape[1], self.pre_nms_topk[self.training])) for level in logits
             ]
@@ -30,9 +48,11 @@ class SofterRPN(RPN):
                 torch.cat([level[image, r] for level, r in zip(deltas, rows, strict=True)]),
                 torch.cat([level.tensor[r] for level, r in zip(anchors, rows, strict=True)]),
             )
-            boxes = clip(raw, raw.new_tensor(size[::-1]))
+            boxes = clip(raw, raw.new_tensor(image_size[::-1]))
             valid = ((sides(boxes) > self.min_box_size) & raw.isfinite()).all(1) & scores.isfinite()
             boxes, scores, levels = boxes[valid], scores[valid], image_indices(rows)[valid]
             keep = ops.nms(boxes, scores, self.nms_thresh, levels)[: self.post_nms_topk[self.training]]
-            results.append(Instances(size, proposal_boxes=Boxes(boxes[keep]), objectness_logits=scores[keep]))
+            results.append(
+                Instances(image_size, proposal_boxes=Boxes(boxes[keep]), objectness_logits=scores[keep])
+            )
         return results

@@ -32,11 +32,20 @@ _NUMPY_GLOBALS: dict[tuple[str, str], Any] = {
 
 @dataclass
 class Checkpoint:
-    """`training` is what resuming needs. `caffe2_names` marks ImageNet weights that need renaming."""
+    """What a checkpoint file holds.
+
+    Attributes:
+        model: the state dict.
+        class_names: None for a file that is not ours.
+        training: what resuming needs.
+        left_out_classes: indices of the classes that heads on a frozen detector did not learn.
+        caffe2_names: whether these are ImageNet weights that need renaming.
+    """
 
     model: dict[str, Tensor]
     class_names: tuple[str, ...] | None = None
     training: dict[str, Any] = field(default_factory=dict)
+    left_out_classes: tuple[int, ...] = ()
     caffe2_names: bool = False
 
 
@@ -47,7 +56,7 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         "version": FORMAT_VERSION,
         "class_names": checkpoint.class_names,
         "box_encoding": "corners" if corners else "center",
-    }
+    } | ({"left_out_classes": checkpoint.left_out_classes} if checkpoint.left_out_classes else {})
     buffer = io.BytesIO()  # writing to a full disk, torch.save would hide the cause
     torch.save({"model": checkpoint.model, "softer_iou": about, "training": checkpoint.training}, buffer)
     with atomic_write(path) as file:
@@ -78,6 +87,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
         {k.removeprefix("module."): v for k, v in tensors.items() if not k.endswith("_momentum")},
         about.get("class_names"),
         data.get("training", {}),
+        about.get("left_out_classes", ()),
         caffe2_names=caffe2 or data.get("__author__") == "Caffe2",
     )
 

@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -44,6 +45,7 @@ def train(
     schedule: Schedule,
     folder: Path | None = None,
     class_names: Sequence[str] | None = None,
+    left_out_classes: Sequence[int] = (),
 ) -> None:
     """Train the parameters of `model` that require gradients, and leave it in evaluation mode.
 
@@ -52,12 +54,12 @@ def train(
     Args:
         folder: with one, training continues from its last checkpoint, shows its progress, saves on Ctrl-C
             or SIGTERM, and ends by writing `model_final.pth`. Without one it is silent and writes nothing.
-        class_names: stored in the checkpoints.
+        class_names, left_out_classes: stored in the checkpoints.
 
     Raises:
         UserError: A loss or the gradient is not finite.
     """
-    trainer = Trainer(model, losses, schedule, folder, class_names)
+    trainer = Trainer(model, losses, schedule, folder, class_names, left_out_classes)
     if folder and (saved := last_checkpoint(folder)):
         checkpoint = read_checkpoint(saved)
         trainer.restore(checkpoint.training)
@@ -80,9 +82,10 @@ class Trainer(Generic[Batch]):
         schedule: Schedule,
         folder: Path | None = None,
         class_names: Sequence[str] | None = None,
+        left_out_classes: Sequence[int] = (),
     ) -> None:
         self.model, self.losses, self.schedule, self.folder = model, losses, schedule, folder
-        self.class_names = None if class_names is None else tuple(class_names)
+        self._about = Checkpoint({}, tuple(class_names or ()) or None, {}, tuple(left_out_classes))
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.device = next(iter(self.trained.values())).device
         self.optimizer = schedule.optimizer(model)
@@ -154,9 +157,8 @@ class Trainer(Generic[Batch]):
             group["lr"] = rate * self.schedule.factor(self.steps)
         self.optimizer.step()
         self.steps += 1
-        return {
-            name: float(figures.get(name, value)) for name, value in {**outputs, **losses}.items()
-        }, stop_signal
+        noted = {name: value for name, value in outputs.items() if not isinstance(value, Tensor)}
+        return figures | noted, stop_signal
 
     def _run_in_folder(
         self, folder: Path, batches: Iterator[Batch], evaluate: Callable[[], Mapping[str, float]]
@@ -197,7 +199,7 @@ class Trainer(Generic[Batch]):
                 if last or self._is_due(_LOG_PERIOD):
                     self._log(curves.medians(), (time.perf_counter() - started) / (self.steps - first))
         if launch.is_first():
-            save_checkpoint(folder / FINAL, Checkpoint(self.model.state_dict(), self.class_names))
+            save_checkpoint(folder / FINAL, replace(self._about, model=self.model.state_dict()))
 
     def _log(self, medians: dict[str, float], pace: float) -> None:
         left = timedelta(seconds=round(pace * (self.schedule.steps - self.steps)))
@@ -213,7 +215,7 @@ class Trainer(Generic[Batch]):
             "optimizer": {name: self.optimizer.state[p] for name, p in self.trained.items()},
             "loss_normalizer": getattr(self.model, "loss_normalizer", None),  # RetinaNet's running mean
         }
-        checkpoint = Checkpoint(self.model.state_dict(), self.class_names, state)
+        checkpoint = replace(self._about, model=self.model.state_dict(), training=state)
         save_checkpoint(checkpoint_path(folder, self.steps), checkpoint)
 
     def _is_due(self, period: int) -> bool:

@@ -46,7 +46,7 @@ class Schedule:
         """The share of the highest rate at `step`, which counts from 0."""
         return min((step + 1) / max(self.warmup_steps, 1), self.decay(step))
 
-    def decay(self, step: int) -> float:
+    def decay(self, step: float) -> float:
         """`factor` without the warm-up."""
         return min(1.0, (1 - step / self.steps) / max(1 - self.decay_from, 1e-9))
 

@@ -84,7 +84,7 @@ def test_files_as_windows_and_detectron2s_main_branch_write_them(tmp_path):
         ("SOLVER: {MAX_ITER: many}", "SOLVER.MAX_ITER must be"),
         ("MODEL: [", "not a UTF-8 YAML config"),
         ("", "not a UTF-8 YAML config"),
-        ("_BASE_: c.yaml", "not a UTF-8 YAML config"),
+        ("_BASE_: c.yaml", "cycle"),
     ],
 )
 def test_mistakes_are_named(text, message, tmp_path):

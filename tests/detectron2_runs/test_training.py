@@ -38,6 +38,7 @@ def test_a_run_learns_and_writes_what_users_read(trained_run):
     assert metrics(trained_run)["AP50"] > 15
     wanted = {
         "image_id",
+        "file_name",
         "category_id",
         "bbox",
         "score",

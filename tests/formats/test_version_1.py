@@ -9,9 +9,10 @@ import torch
 import yaml
 
 from softer_iou import Predictor
-from softer_iou.detectors.detectron2.config import flatten, load_config
+from softer_iou.detectors.detectron2.config import load_config
 from softer_iou.postprocess.candidates_file import Candidates
 from softer_iou.postprocess.learned.remover import load_remover
+from softer_iou.training.run_folder import flatten
 
 STORED = Path(__file__).parent / "v1"
 

@@ -5,37 +5,45 @@ from itertools import count, islice
 
 import numpy as np
 from detectron2.config import CfgNode
-from detectron2.utils import comm
 
 from softer_iou.data import ImageRecord
-from softer_iou.detectors.detectron2.transforms import Input, training_input
+from softer_iou.detectors.detectron2.transforms import Input, mirrored_keypoints, training_input
 from softer_iou.errors import UserError
 from softer_iou.progress import prefetch
+from softer_iou.training import launch
 
 
 def training_batches(cfg: CfgNode, records: Sequence[ImageRecord], start: int) -> Iterator[list[Input]]:
     """This process's share of every batch from iteration `start` to the end of the schedule."""
-    size, processes, rank = cfg.SOLVER.IMS_PER_BATCH, comm.get_world_size(), comm.get_rank()
-    if size < 1 or size % processes:
+    size, processes, rank = cfg.SOLVER.IMS_PER_BATCH, launch.world_size(), launch.rank()
+    if size % processes:
         raise UserError(f"SOLVER.IMS_PER_BATCH is {size}, which {processes} processes cannot share evenly")
-    if cfg.DATALOADER.SAMPLER_TRAIN not in ("TrainingSampler", "RepeatFactorTrainingSampler"):
-        raise UserError(f"the sampler {cfg.DATALOADER.SAMPLER_TRAIN} is not supported")
+    ranged, edges = cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range", cfg.INPUT.MIN_SIZE_TRAIN
+    if ranged and len(edges) != 2:
+        raise UserError(f"INPUT.MIN_SIZE_TRAIN is {edges}, and must be two sizes for the sampling 'range'")
+    mirrored = None
+    if cfg.MODEL.KEYPOINT_ON and not cfg.MODEL.SOFTER_IOU.FREEZE_DETECTOR:
+        mirrored, fewest = mirrored_keypoints(cfg), cfg.MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE
+        records = [record for record in records if _visible_keypoints(record) >= fewest]
     if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
         records = [record for record in records if not record.crowd.all()]
     if all(record.crowd.all() for record in records):
-        raise UserError("the training split has no labelled objects")
+        raise UserError("the training split has no image with labelled objects that the config lets through")
 
     def load(job: tuple[int, list[int]]) -> list[Input]:
         iteration, indices = job
-        rng, edges = np.random.default_rng([cfg.SEED, 1, iteration]), cfg.INPUT.MIN_SIZE_TRAIN
+        rng = np.random.default_rng([cfg.SEED, 1, iteration])
         # One size for the whole batch, so that no time goes on padding.
-        ranged = cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range"
-        edge = int(rng.integers(edges[0], edges[1] + 1) if ranged else rng.choice(edges))
+        edge = int(rng.integers(min(edges), max(edges) + 1) if ranged else rng.choice(edges))
         shared = list(zip(indices, rng.spawn(size), strict=True))[rank::processes]
-        return [training_input(cfg, records[index], edge, own_rng) for index, own_rng in shared]
+        return [training_input(cfg, records[index], edge, own_rng, mirrored) for index, own_rng in shared]
 
     jobs = islice(enumerate(_index_batches(cfg, records)), start, cfg.SOLVER.MAX_ITER)
     return prefetch(load, jobs, cfg.DATALOADER.NUM_WORKERS)
+
+
+def _visible_keypoints(record: ImageRecord) -> int:
+    return sum(flag > 0 for points in record.keypoints or () if points for flag in points[2::3])
 
 
 def _index_batches(cfg: CfgNode, records: Sequence[ImageRecord]) -> Iterator[list[int]]:
@@ -58,5 +66,6 @@ def _repeats(cfg: CfgNode, records: Sequence[ImageRecord]) -> np.ndarray:
     if cfg.DATALOADER.SAMPLER_TRAIN == "TrainingSampler":
         return np.ones(len(records))
     share = np.bincount(np.concatenate([np.unique(record.classes) for record in records])) / len(records)
-    by_class = np.sqrt(cfg.DATALOADER.REPEAT_THRESHOLD / np.maximum(share, 1e-12))
+    by_class = cfg.DATALOADER.REPEAT_THRESHOLD / np.maximum(share, 1e-12)
+    by_class = np.sqrt(by_class) if cfg.DATALOADER.get("REPEAT_SQRT", True) else by_class
     return np.array([by_class[record.classes].max(initial=1.0) for record in records])

@@ -1,6 +1,7 @@
 """The datasets that a config names: a folder given with `--data`, or sets registered with Detectron2."""
 
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,29 +14,57 @@ from detectron2.structures import BoxMode
 from detectron2.utils.file_io import PathManager
 
 from softer_iou.data import Dataset, ImageRecord, load_dataset, load_training_splits
-from softer_iou.data.images import inspect_image
+from softer_iou.data.holdout import has_objects, select
+from softer_iou.data.images import find_white_level, inspect_image
+from softer_iou.data.policy import FittedImages, scoring_split
 from softer_iou.errors import UserError
 
+logger = logging.getLogger(__name__)
 
-def training_sets(cfg: CfgNode, split: str | None = None) -> tuple[Dataset, list[Dataset]]:
-    """The set to train on, and the sets to score."""
+
+def training_sets(
+    cfg: CfgNode, split: str | None = None, earlier: FittedImages | None = None
+) -> tuple[Dataset, list[Dataset]]:
+    """The set to train on, and the sets to score: without its pictures, or those learned on `earlier`."""
     if path := cfg.MODEL.SOFTER_IOU.DATA:
         train, val = load_training_splits(path)
-        return train, [val if split in (None, "val") else load_dataset(path, split)]
-    parts = [registered(name) for name in _names(cfg.DATASETS.TRAIN, "TRAIN")]
-    images = [image for part in parts for image in part.with_classes(parts[0].class_names).images]
-    return replace(parts[0], images=images), scoring_sets(cfg, split) if split or cfg.DATASETS.TEST else []
+        if split in (None, "val"):
+            return train, [_unseen(val, earlier)]
+    else:
+        parts = [registered(name) for name in _names(cfg.DATASETS.TRAIN, "TRAIN")]
+        images = [image for part in parts for image in part.with_classes(parts[0].class_names).images]
+        train = replace(parts[0], images=images)
+    scored = split or cfg.DATASETS.TEST
+    return train, scoring_sets(cfg, split, FittedImages.of(train) | earlier) if scored else []
 
 
-def scoring_sets(cfg: CfgNode, split: str | None = None, trained_on: str = "") -> list[Dataset]:
-    """The sets to score. Without `--data`, `split` is the name of a registered set.
+def scoring_sets(cfg: CfgNode, split: str | None = None, fitted: FittedImages | None = None) -> list[Dataset]:
+    """The sets to score, without the pictures of `fitted` unless `split` asks for the training set itself.
 
-    In the dataset that the model was `trained_on`, `val` is what training held out.
+    Without `--data`, `split` is the name of a registered set.
     """
     if path := cfg.MODEL.SOFTER_IOU.DATA:
-        held_out = path == trained_on and split in (None, "val")
-        return [load_training_splits(path)[1] if held_out else load_dataset(path, split)]
-    return [registered(name) for name in ([split] if split else _names(cfg.DATASETS.TEST, "TEST"))]
+        return [_unseen(scoring_split(path, split, fitted=fitted), None)]
+    if split in cfg.DATASETS.TRAIN:
+        logger.warning("These are the model's training images: their scores say nothing of new ones.")
+        fitted = None
+    names = [split] if split else _names(cfg.DATASETS.TEST, "TEST")
+    return [_unseen(registered(name), fitted) for name in names]
+
+
+def _unseen(dataset: Dataset, fitted: FittedImages | None) -> Dataset:
+    """`dataset` without the pictures of `fitted`. It must keep some objects."""
+    unseen = dataset if fitted is None else select(dataset, ~fitted.holds(dataset))
+    learned = len(dataset.images) - len(unseen.images)
+    if not has_objects(unseen):
+        cause = f"outside the {learned} images that the model learns on" if learned else "at all"
+        raise UserError(
+            f"{dataset.split!r} has no labelled object {cause}, so it cannot be scored: name other images "
+            "with --split, --data or DATASETS.TEST"
+        )
+    if learned:
+        logger.info("%d images of %r are left out, as the model learns on them.", learned, dataset.split)
+    return unseen
 
 
 def _names(names: Sequence[str], key: str) -> Sequence[str]:
@@ -68,9 +97,8 @@ def registered(name: str) -> Dataset:
     for image in images:
         if not ((image.classes >= 0) & (image.classes < len(class_names))).all():
             raise UserError(f"{image.path} in {name} has a category_id outside 0 to {len(class_names) - 1}")
-    return Dataset(
-        images, class_names, tuple(own_ids.get(i, i) for i in range(len(class_names))), "coco", name
-    )
+    ids = tuple(own_ids.get(index, index) for index in range(len(class_names)))
+    return Dataset(images, class_names, ids, "coco", name, find_white_level(image.path for image in images))
 
 
 def _stated_areas(json_file: str | None) -> dict[tuple[Any, ...], float]:
@@ -113,12 +141,3 @@ def _record(entry: dict[str, Any], index: int, areas: dict[tuple[Any, ...], floa
         segmentations=[a.get("segmentation") for a in labels],
         keypoints=points if len(points) == len(labels) else None,
     )
-
-
-def check_labels(cfg: CfgNode, dataset: Dataset) -> None:
-    """Refuse, before training, a set that lacks the masks or keypoints that the model learns."""
-    for on, field in ((cfg.MODEL.MASK_ON, "segmentations"), (cfg.MODEL.KEYPOINT_ON, "keypoints")):
-        for image in dataset.images if on else ():
-            values = getattr(image, field) or [None] * len(image.crowd)
-            if not all(value or crowd for value, crowd in zip(values, image.crowd, strict=True)):
-                raise UserError(f"the model learns {field}, and an object in {image.path} has none")

@@ -1,61 +1,29 @@
-"""Reading a config, ours or a stock Detectron2 one, without running code from it."""
+"""A config as our commands use it: defaults, a file and overrides, with a stock model renamed to ours."""
 
-import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import yaml
 from detectron2.config import CfgNode, get_cfg
 
+from softer_iou.detectors.detectron2.config_file import SHIPPED, find_config, read_settings
+from softer_iou.detectors.detectron2.keys import MAIN_ONLY, Job, check_settings
 from softer_iou.errors import UserError
-from softer_iou.modeling.config import CONFIG_VERSION, add_softer_iou_config
-from softer_iou.training.run_folder import flatten
+from softer_iou.modeling.config import (
+    CONFIG_VERSION,
+    SCORE_FLOOR,
+    add_softer_iou_config,
+    class_head,
+    pipeline_spec,
+)
 
-SHIPPED = Path(__file__).parents[2] / "configs"
+__all__ = ["SHIPPED", "find_config", "load_config", "lower_score_floor", "raise_detection_cap", "set_value"]
 
 _OUR_HEADS = {"StandardROIHeads": "SofterROIHeads", "CascadeROIHeads": "SofterCascadeROIHeads"}
-# The one Python tag in Detectron2's own configs, and the numbers that it stands for.
-_RETINANET_TAG = (
-    '!!python/object/apply:eval ["[[x, x * 2**(1.0/3), x * 2**(2.0/3) ] for x in [32, 64, 128, 256, 512 ]]"]'
-)
-_RETINANET_SIZES = [[size * 2 ** (third / 3) for third in range(3)] for size in (32, 64, 128, 256, 512)]
-# Keys that Detectron2's main branch dumps and its v0.6 tag lacks. At these values they change nothing.
-_MAIN_ONLY: dict[str, Any] = {
-    "SOLVER.BASE_LR_END": 0.0,
-    "SOLVER.NUM_DECAYS": 3,
-    "SOLVER.RESCALE_INTERVAL": False,
-    "DATALOADER.REPEAT_SQRT": True,
-    "FLOAT32_PRECISION": "",
-    "MODEL.ROI_BOX_HEAD.USE_FED_LOSS": False,
-    "MODEL.ROI_BOX_HEAD.USE_SIGMOID_CE": False,
-    "MODEL.ROI_BOX_HEAD.FED_LOSS_FREQ_WEIGHT_POWER": 0.5,
-    "MODEL.ROI_BOX_HEAD.FED_LOSS_NUM_CLASSES": 50,
-}
-
-
-class _SafeYaml(CfgNode):
-    @classmethod
-    def _open_cfg(cls, filename: str) -> IO[str]:
-        text = Path(filename).read_text(encoding="utf-8-sig")
-        return io.StringIO(text.replace(_RETINANET_TAG, str(_RETINANET_SIZES)))
-
-
-def find_config(name: str | Path) -> Path:
-    """A config file, a run folder's config, or a shipped config by name."""
-    path = Path(name)
-    shipped = SHIPPED / f"{path.name.removesuffix('.yaml')}.yaml"
-    for candidate in (
-        path,
-        path / "config.yaml",
-        *([shipped] if str(path.parent) in (".", "configs") else []),
-    ):
-        if candidate.is_file():
-            return candidate
-    names = ", ".join(
-        sorted(p.stem for p in SHIPPED.glob("*.yaml") if not p.stem.startswith(("base", "freeze")))
-    )
-    raise UserError(f"no config at {name}; give a YAML file, a run folder or one of: {names}")
+_MAY_BE_EMPTY = ("SOLVER.WEIGHT_DECAY_BIAS", "SOLVER.WEIGHT_DECAY_NORM")
+_COCO_CAP = 100
+_PROPOSALS_PER_OBJECT, _CANDIDATES_PER_OBJECT = 3, 10
 
 
 def load_config(
@@ -63,20 +31,29 @@ def load_config(
 ) -> CfgNode:
     """Defaults, then the file, then the `KEY VALUE` overrides.
 
-    A stock model is renamed to our version of it, which gives the same detections. It gains the two
-    branches only when `training`.
+    A stock model is renamed to our version of it, which gives the same detections.
+
+    Args:
+        name: a file, a run's folder or a shipped config's name.
+        training: a stock model gains the two branches.
+        freeze_detector: the schedule of `freeze_detector.yaml` replaces the file's `SOLVER`.
     """
     if len(overrides) % 2:
         raise UserError(f"overrides come in KEY VALUE pairs, and these do not: {' '.join(overrides)}")
     path = find_config(name)
-    settings = _read(path)
-    if settings.get("MODEL.SOFTER_IOU.VERSION", 0) > CONFIG_VERSION:
+    settings = read_settings(path)
+    changes: dict[str, Any] = dict(zip(overrides[::2], overrides[1::2], strict=True))
+    version = settings.get("MODEL.SOFTER_IOU.VERSION")  # only the files that we write have one
+    if isinstance(version, int) and version > CONFIG_VERSION:
         raise UserError(f"{path} was written by a newer softer-iou: upgrade to read it")
     if settings.get("MODEL.DEVICE") == "cuda":  # Detectron2's default, which every config that it dumps has
         del settings["MODEL.DEVICE"]
+    if training and version and not freeze_detector:  # it belongs to that run's dataset
+        settings.pop("MODEL.SOFTER_IOU.WHITE_LEVEL", None)
     if freeze_detector and not settings.get("MODEL.SOFTER_IOU.FREEZE_DETECTOR"):
-        settings |= _read(SHIPPED / "freeze_detector.yaml")
-    settings |= dict(zip(overrides[::2], overrides[1::2], strict=True))
+        settings = {key: value for key, value in settings.items() if not key.startswith("SOLVER.")}
+        # Rounding in the detector does not matter to the heads that learn on its features.
+        changes = {"SOLVER.AMP.ENABLED": True, **read_settings(SHIPPED / "freeze_detector.yaml"), **changes}
 
     cfg = get_cfg()
     add_softer_iou_config(cfg)
@@ -84,21 +61,16 @@ def load_config(
     cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS = False
     for key, value in settings.items():
         set_value(cfg, key, value)
-    for key, value in _adoption(cfg, training).items():
-        if key not in settings or not key.startswith("MODEL.SOFTER_IOU"):
+    with _default_pipeline_following(cfg, unless="MODEL.SOFTER_IOU.PIPELINE" in changes):
+        for key, value in changes.items():
             set_value(cfg, key, value)
+        for key, value in _adoption(cfg, training).items():
+            if key not in settings | changes or not key.startswith("MODEL.SOFTER_IOU"):
+                set_value(cfg, key, value)
+    check_settings(cfg, Job.ANY)
+    if version is None:
+        lower_score_floor(cfg, keep_threshold="MODEL.SOFTER_IOU.SCORE_THRESHOLD" in settings | changes)
     return cfg
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return dict(flatten(_SafeYaml.load_yaml_with_base(str(path), allow_unsafe=False)))
-    except yaml.constructor.ConstructorError as error:
-        raise UserError(
-            f"{path} has a Python tag, which is never run; write its plain value. {error}"
-        ) from error
-    except (yaml.YAMLError, UnicodeDecodeError, TypeError, AttributeError, RecursionError) as error:
-        raise UserError(f"{path} is not a UTF-8 YAML config: {error}") from error
 
 
 def set_value(cfg: CfgNode, key: str, value: Any) -> None:
@@ -107,23 +79,37 @@ def set_value(cfg: CfgNode, key: str, value: Any) -> None:
     node = cfg
     for parent in parents:
         node = node.get(parent, {}) if isinstance(node, dict) else {}
-    if not isinstance(node, dict) or leaf not in node:
-        if key not in _MAIN_ONLY:
-            raise UserError(f"unknown setting {key}; docs/configuration.md lists ours")
-        if value != _MAIN_ONLY[key]:
-            raise UserError(f"{key}: {value} needs Detectron2's main branch, and the installed one is older")
-        return
-    if not (isinstance(node[leaf], str) and isinstance(value, str)):
-        value = CfgNode._decode_cfg_value(value)
-    if isinstance(node[leaf], bool) and str(value).lower() in ("true", "false"):
-        value = str(value).lower() == "true"
-    if isinstance(node[leaf], float) and type(value) is int:
-        value = float(value)
-    if isinstance(node[leaf], list | tuple) and isinstance(value, list | tuple):
-        value = type(node[leaf])(value)
-    if None not in (node[leaf], value) and type(value) is not type(node[leaf]):
-        raise UserError(f"{key} must be a {type(node[leaf]).__name__} such as {node[leaf]!r}, not {value!r}")
-    node[leaf] = value
+    if not isinstance(node, dict) or (leaf not in node and key not in MAIN_ONLY):
+        raise UserError(f"unknown setting {key}; docs/configuration.md lists ours")
+    current = node.get(leaf, MAIN_ONLY.get(key))
+    if isinstance(current, dict):
+        raise UserError(f"{key} is a section, and has no settings under it: indent them, or remove the line")
+    value = _converted(value, current)
+    if key in _MAY_BE_EMPTY:
+        current = None if value is None else 0.0
+        value = _converted(value, current)
+    if type(value) is not type(current) or value != value:
+        raise UserError(f"{key} must be a {type(current).__name__} such as {current!r}, not {value!r:.80}")
+    if key == "INPUT.RANDOM_FLIP":
+        value = str(value).lower() or "none"
+    if leaf in node or value != current:  # so that the installed Detectron2 can read what we dump
+        node[leaf] = value
+
+
+def _converted(value: Any, example: Any) -> Any:
+    """`value` in the type of `example`, where it plainly stands for a value of that type."""
+    if isinstance(example, str):
+        return "" if value is None else value
+    value = CfgNode._decode_cfg_value(value)
+    if isinstance(example, bool) and str(value).lower() in ("true", "false"):
+        return str(value).lower() == "true"
+    if isinstance(example, float) and type(value) is int:
+        return float(value)
+    if isinstance(example, list | tuple) and isinstance(value, list | tuple):
+        return type(example)(value)
+    if isinstance(example, tuple) and type(value) is type(example[0] if example else ""):
+        return (value,)  # as a script that sets one size or one dataset dumps it
+    return value
 
 
 def _adoption(cfg: CfgNode, training: bool) -> dict[str, Any]:
@@ -133,6 +119,7 @@ def _adoption(cfg: CfgNode, training: bool) -> dict[str, Any]:
     changes: dict[str, Any] = {}
     if architecture == "RetinaNet":
         changes["MODEL.META_ARCHITECTURE"] = "SofterRetinaNet"
+        changes["MODEL.MASK_ON"] = changes["MODEL.KEYPOINT_ON"] = False  # it has neither, whatever they say
     elif architecture == "GeneralizedRCNN":
         if heads in _OUR_HEADS:
             changes["MODEL.ROI_HEADS.NAME"] = _OUR_HEADS[heads]
@@ -149,10 +136,35 @@ def _adoption(cfg: CfgNode, training: bool) -> dict[str, Any]:
     return changes
 
 
+def lower_score_floor(cfg: CfgNode, keep_threshold: bool = False) -> None:
+    """Let a high `SCORE_THRESH_TEST` cut the final detections, as its author meant, and not the candidates.
+
+    With `keep_threshold`, `SCORE_THRESHOLD` stays as it is.
+    """
+    head, added = class_head(cfg), cfg.MODEL.SOFTER_IOU
+    if head.SCORE_THRESH_TEST > SCORE_FLOOR:
+        added.SCORE_THRESHOLD = added.SCORE_THRESHOLD if keep_threshold else head.SCORE_THRESH_TEST
+        head.SCORE_THRESH_TEST = SCORE_FLOOR
+
+
 def raise_detection_cap(cfg: CfgNode, cap: int) -> None:
     """Let the model find `cap` objects per image, where a crowded dataset has raised it above COCO's 100."""
-    if cap > 100 and 0 <= cfg.TEST.DETECTIONS_PER_IMAGE < cap:
-        cfg.TEST.DETECTIONS_PER_IMAGE = cap
+    if cap > _COCO_CAP and 0 <= cfg.TEST.DETECTIONS_PER_IMAGE < cap:
+        with _default_pipeline_following(cfg):
+            cfg.TEST.DETECTIONS_PER_IMAGE = cap
         for key in ("PRE_NMS_TOPK_TEST", "POST_NMS_TOPK_TEST", "PRE_NMS_TOPK_TRAIN", "POST_NMS_TOPK_TRAIN"):
-            cfg.MODEL.RPN[key] = max(cfg.MODEL.RPN[key], 3 * cap)
-        cfg.MODEL.RETINANET.TOPK_CANDIDATES_TEST = max(cfg.MODEL.RETINANET.TOPK_CANDIDATES_TEST, 10 * cap)
+            cfg.MODEL.RPN[key] = max(cfg.MODEL.RPN[key], _PROPOSALS_PER_OBJECT * cap)
+        retinanet = cfg.MODEL.RETINANET
+        retinanet.TOPK_CANDIDATES_TEST = max(retinanet.TOPK_CANDIDATES_TEST, _CANDIDATES_PER_OBJECT * cap)
+
+
+@contextmanager
+def _default_pipeline_following(cfg: CfgNode, unless: bool = False) -> Iterator[None]:
+    """A run stores its default pipeline in full. Keep it the default while the block changes settings."""
+    added = cfg.MODEL.SOFTER_IOU
+    stored, added.PIPELINE = added.PIPELINE, ""
+    follows = stored == pipeline_spec(cfg) and not unless
+    added.PIPELINE = "" if follows else stored
+    yield
+    if follows:
+        added.PIPELINE = pipeline_spec(cfg)

@@ -1,6 +1,7 @@
 """A Detectron2 model as a `Detector`. Evaluation, ablation and prediction all go through it."""
 
 import hashlib
+import logging
 from collections.abc import Sequence
 from functools import cached_property
 from typing import cast
@@ -11,13 +12,15 @@ from detectron2.modeling import detector_postprocess
 from detectron2.structures import ImageList, Instances
 from torch import Tensor
 
+from softer_iou.data.class_map import listed
+from softer_iou.data.images import FULL_RANGE
+from softer_iou.detectors.detectron2.classes import ClassMap, name_classes
 from softer_iou.detectors.detectron2.model import (
     Model,
     build,
     is_backbone_only,
     load_detector,
     read_weights,
-    stored_class_count,
 )
 from softer_iou.detectors.detectron2.transforms import Input, inference_input
 from softer_iou.detectors.protocol import Detector, InputImage, Output, clock
@@ -25,13 +28,14 @@ from softer_iou.detectors.with_branch import WithBranch
 from softer_iou.errors import UserError
 from softer_iou.modeling import SofterRetinaNet
 from softer_iou.modeling.candidates import to_instances, wh_tensor
-from softer_iou.modeling.config import class_head
 from softer_iou.nn.weights import weights_digest
 from softer_iou.ops.geometry import clip
 from softer_iou.postprocess import Detections
 from softer_iou.postprocess.branch_context import FeatureMaps
 from softer_iou.training.hardware import autocast, choose_dtype
 from softer_iou.training.run_folder import flatten
+
+logger = logging.getLogger(__name__)
 
 # Settings that act after the candidates, or in training only.
 _NOT_SHAPING = (
@@ -47,6 +51,8 @@ class Detectron2Detector:
 
     Attributes:
         heads: the module that holds the model's `iou_branch` and `pipeline`.
+        white_level: the value of a 16-bit image that is white to this model, for `read_image`.
+        left_out: indices of the `class_names` that it never gives, and that its IoU branch has not learned.
     """
 
     def __init__(self, cfg: CfgNode, model: Model, class_names: Sequence[str]) -> None:
@@ -54,28 +60,40 @@ class Detectron2Detector:
         self.heads = model if isinstance(model, SofterRetinaNet) else model.roi_heads
         self.device = next(model.parameters()).device
         self.dtype = choose_dtype(cfg.MODEL.SOFTER_IOU.PRECISION, self.device)
+        self.white_level: int = cfg.MODEL.SOFTER_IOU.WHITE_LEVEL
+        self.left_out = frozenset(cfg.MODEL.SOFTER_IOU.LEFT_OUT_CLASSES)
         self.fields: frozenset[str] = self.heads.available & {"box_std", "features"}
 
     @classmethod
     def load(
-        cls, cfg: CfgNode, weights: str, dataset_classes: Sequence[str] | None = None
+        cls,
+        cfg: CfgNode,
+        weights: str,
+        dataset_classes: Sequence[str] | None = None,
+        class_map: ClassMap | None = None,
+        white_level: int = FULL_RANGE,
     ) -> "Detectron2Detector":
-        """Load every tensor. A checkpoint without class names takes the dataset's, or else their numbers."""
+        """Load every tensor. The detector's `cfg` names the weights and the classes, so a dump carries them.
+
+        Args:
+            weights: a path, a URL or a `detectron2://` name.
+            dataset_classes: the classes of the dataset at hand, whose spelling the model's then take.
+            class_map: from `read_class_map`; the dataset's name for each class that it spells otherwise.
+            white_level: that dataset's, for a stock checkpoint whose config has none.
+        """
         checkpoint = read_weights(weights)
         if is_backbone_only(checkpoint):
             raise UserError(f"{weights} is an ImageNet backbone, not a trained detector: give --weights FILE")
-        count = stored_class_count(cfg, checkpoint)
-        names = checkpoint.class_names or dataset_classes or [str(index) for index in range(count)]
-        if len(names) != count:
-            raise UserError(
-                f"{weights} has {count} classes and no names for them, and the dataset has {len(names)}: "
-                "use a dataset that declares the classes it was trained on"
-            )
         cfg = cfg.clone()
-        class_head(cfg).NUM_CLASSES, cfg.MODEL.WEIGHTS = count, weights
+        cfg.MODEL.WEIGHTS, added = weights, cfg.MODEL.SOFTER_IOU
+        name_classes(cfg, checkpoint, dataset_classes, class_map or {})
+        if added.WHITE_LEVEL == FULL_RANGE and checkpoint.class_names is None:
+            added.WHITE_LEVEL = white_level
+        if left_out := [added.CLASS_NAMES[index] for index in added.LEFT_OUT_CLASSES]:
+            logger.info("This model leaves out the classes %s.", listed(left_out))
         model = build(cfg)
         load_detector(model, checkpoint.model, weights)
-        return cls(cfg, model, names)
+        return cls(cfg, model, added.CLASS_NAMES)
 
     def with_branch(self) -> Detector:
         """The whole model: this detector with its IoU branch, if it has one."""
@@ -126,8 +144,8 @@ class Detectron2Detector:
         with autocast(self.device, self.dtype):
             images = self.model.preprocess_image([image])
             features = self.model.backbone(images.tensor)
-        sizes = wh_tensor([images.image_sizes[0], (image["height"], image["width"])], self.device)
-        return images, FeatureMaps(features, sizes[:1], sizes[1:])
+        wh = wh_tensor([images.image_sizes[0], (image["height"], image["width"])], self.device)
+        return images, FeatureMaps(features, wh[:1], wh[1:])
 
     def _candidates(self, images: ImageList, maps: FeatureMaps) -> Detections:
         """In input pixels."""

@@ -3,190 +3,167 @@
 import logging
 import os
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode
 from detectron2.utils import comm
-from detectron2.utils.events import EventStorage
 
 from softer_iou.data import Dataset
+from softer_iou.data.images import FULL_RANGE
+from softer_iou.data.policy import FittedImages, fitted_images, record_splits, run_of
 from softer_iou.detectors.detectron2.batches import training_batches
-from softer_iou.detectors.detectron2.catalog import check_labels, scoring_sets, training_sets
-from softer_iou.detectors.detectron2.config import raise_detection_cap
+from softer_iou.detectors.detectron2.catalog import scoring_sets, training_sets
+from softer_iou.detectors.detectron2.classes import ClassMap
+from softer_iou.detectors.detectron2.config import load_config, lower_score_floor, raise_detection_cap
 from softer_iou.detectors.detectron2.detector import Detectron2Detector
-from softer_iou.detectors.detectron2.model import (
-    Model,
-    build,
-    freeze_detector,
-    is_backbone_only,
-    load_backbone,
-    load_detector,
-    read_weights,
-    stored_class_count,
-)
-from softer_iou.detectors.detectron2.scoring import score
-from softer_iou.detectors.detectron2.solver import Solver
-from softer_iou.detectors.detectron2.transforms import Input
+from softer_iou.detectors.detectron2.keys import Job, check_settings, training_job
+from softer_iou.detectors.detectron2.masks import check_shapes
+from softer_iou.detectors.detectron2.model import build, read_weights
+from softer_iou.detectors.detectron2.scoring import score_sets
+from softer_iou.detectors.detectron2.solver import Solver, scaled_to_processes
+from softer_iou.detectors.detectron2.starting import ModelLosses, starting_model
 from softer_iou.errors import UserError
 from softer_iou.evaluation import max_detections
-from softer_iou.modeling.config import class_head
-from softer_iou.modeling.fast_conv import use_fast_convs
+from softer_iou.files import claim_folder
+from softer_iou.modeling.config import pipeline_spec
 from softer_iou.progress import logging_to
-from softer_iou.training import launch, run_folder
-from softer_iou.training.checkpoint import Checkpoint, read_checkpoint
-from softer_iou.training.hardware import autocast, choose_dtype
-from softer_iou.training.loop import Losses, Trainer
+from softer_iou.training import launch
+from softer_iou.training.checkpoint import read_checkpoint
+from softer_iou.training.loop import Trainer
+from softer_iou.training.run_folder import CONFIG, record_config, resume_point
 
 logger = logging.getLogger(__name__)
 
 
-def train(cfg: CfgNode, resume: bool = False, split: str | None = None) -> dict[str, Any]:
-    """Train into `cfg.OUTPUT_DIR`, then score. Everything that can be checked is checked before a write."""
-    cfg, folder = cfg.clone(), Path(cfg.OUTPUT_DIR)
-    saved = run_folder.resume_point(folder, resume)
-    _make_local_group()
-    Solver.from_config(cfg).decay(0)
-    dataset, to_score = training_sets(cfg, split)
-    check_labels(cfg, dataset)
-    raise_detection_cap(cfg, max(map(max_detections, [dataset, *to_score])))
+def train(
+    cfg: CfgNode,
+    resume: bool = False,
+    split: str | None = None,
+    class_map: ClassMap | None = None,
+    score: bool = True,
+) -> dict[str, Any]:
+    """Train into `cfg.OUTPUT_DIR`. Everything that can be checked is checked before anything is written.
 
-    start = (
-        read_checkpoint(saved) if saved else read_weights(cfg.MODEL.WEIGHTS) if cfg.MODEL.WEIGHTS else None
-    )
-    state = start.training if saved and start else None
-    if saved and not state:
-        raise UserError(
-            f"{saved} was not saved by softer-iou: start from it with --weights and another --output"
-        )
-    if cfg.SEED < 0:
-        cfg.SEED = state["seed"] if state else launch.gather(secrets.randbelow(2**31))[0]
-    model, class_names = _starting_model(cfg, start, dataset, resumed=bool(saved))
-    to_score = [each.with_classes(class_names) for each in to_score]
-    # Rounding matters in a frozen detector's results, and not to the heads that learn on its features.
-    sped_up = cfg.MODEL.SOFTER_IOU.FREEZE_DETECTOR and not cfg.MODEL.SOFTER_IOU.FAST_CONV
-    if sped_up:
-        use_fast_convs(model)
-    if cfg.MODEL.SOFTER_IOU.FREEZE_DETECTOR:
-        freeze_detector(model)
-    losses = ModelLosses(cfg, model)
-    trainer = Trainer(model, losses, Solver.from_config(cfg), folder, class_names)
-    if state:
-        trainer.restore(state)
-    batches = training_batches(cfg, dataset.with_classes(class_names).images, trainer.steps)
+    Args:
+        resume: continue from the folder's last checkpoint, if it has one.
+        split: the split to score, by default `val`.
+        class_map: the dataset's name for each class of the starting weights that it spells otherwise.
+        score: if False, return as soon as `model_final.pth` is saved.
 
-    def metrics() -> dict[str, Any]:
-        scored = model
-        if sped_up:
-            scored = build(cfg)
+    Returns:
+        The metrics of the first scored set on the first process, and otherwise an empty dict.
+    """
+    with _working_in(cfg) as folder:
+        saved = resume_point(folder, resume)
+        scores = score or cfg.TEST.EVAL_PERIOD > 0
+        check_settings(cfg, training_job(cfg, bool(saved)) | (Job.SCORING if scores else Job.ANY))
+        cfg = scaled_to_processes(cfg)
+        added = cfg.MODEL.SOFTER_IOU
+        earlier = _learned_on(saved or cfg.MODEL.WEIGHTS, added.DATA)
+        dataset, to_score = training_sets(cfg, split, earlier)
+        check_shapes(cfg, None if added.FREEZE_DETECTOR else dataset, to_score if scores else [])
+        raise_detection_cap(cfg, max(map(max_detections, [dataset, *to_score])))
+
+        start = read_checkpoint(saved) if saved else cfg.MODEL.WEIGHTS and read_weights(cfg.MODEL.WEIGHTS)
+        state = start.training if saved else {}
+        if saved and not state:
+            raise UserError(
+                f"{saved} was not saved by softer-iou: start from it with --weights and another --output"
+            )
+        _settle(cfg, dataset, state)
+        model = starting_model(cfg, start or None, [dataset, *to_score], class_map or {}, bool(saved))
+        # The scored sets are converted as well, to refuse an unknown class now.
+        dataset, *_ = (each.with_classes(added.CLASS_NAMES) for each in (dataset, *to_score))
+        if any(isinstance(m, torch.nn.modules.batchnorm._BatchNorm) for m in model.modules()):
+            check_settings(cfg, Job.ANY if added.FREEZE_DETECTOR else Job.TRAINING_BATCH_NORM)
+        losses, solver = ModelLosses(cfg, model), Solver.from_config(cfg)
+        trainer = Trainer(model, losses, solver, folder, added.CLASS_NAMES, added.LEFT_OUT_CLASSES)
+        if state:
+            trainer.restore(state)
+        losses.step = trainer.steps
+
+        def metrics() -> dict[str, Any]:
+            scored = build(cfg)  # with the configured convolutions, which a frozen model does not train on
             scored.load_state_dict(model.state_dict())
-        return _score_all(Detectron2Detector(cfg, scored, class_names), to_score, folder)
+            return score_sets(Detectron2Detector(cfg, scored, added.CLASS_NAMES), to_score, folder)
 
-    def figures() -> dict[str, float]:
-        return {f"bbox/{key}": value for key, value in metrics().items() if isinstance(value, float)}
+        def figures() -> dict[str, float]:
+            return {f"bbox/{key}": value for key, value in metrics().items() if isinstance(value, float)}
 
-    launch.gather(None)  # every process has seen the folder as it was
-    if launch.is_first():
-        run_folder.record_config(folder, cfg.dump(), trainer.steps)
-    with logging_to(folder):
-        logger.info(
-            "Training on %s in %s: %d images, %d classes, steps %d to %d, into %s",
-            *(
-                trainer.device,
-                str(losses.dtype).removeprefix("torch."),
-                len(dataset.images),
-                len(class_names),
-            ),
-            *(trainer.steps, cfg.SOLVER.MAX_ITER, folder),
-        )
-        trainer.run(batches, figures)
-        return metrics()
-
-
-class ModelLosses:
-    """A model's losses on a batch, in the configured precision, with the figures that Detectron2 notes."""
-
-    def __init__(self, cfg: CfgNode, model: Model) -> None:
-        precision = cfg.MODEL.SOFTER_IOU.PRECISION
-        if cfg.SOLVER.AMP.ENABLED and precision == "float32" and not cfg.MODEL.SOFTER_IOU.FREEZE_DETECTOR:
-            precision = "auto"
-        self.model, self.dtype = model, choose_dtype(precision, model.device)
-
-    def __call__(self, batch: list[Input]) -> Losses:
-        with EventStorage() as storage, autocast(self.model.device, self.dtype):
-            losses = self.model(batch)
-        return losses | {name: value for name, (value, _step) in storage.latest().items()}
-
-
-def _make_local_group() -> None:
-    """Tell Detectron2 which launched processes share this machine, for plugins that ask it."""
-    if launch.world_size() > 1:
-        per_machine = int(os.environ["LOCAL_WORLD_SIZE"])
-        if hasattr(comm, "create_local_process_group"):  # Detectron2's main branch
-            comm.create_local_process_group(per_machine)
-        else:
-            comm._LOCAL_PROCESS_GROUP = torch.distributed.new_subgroups(per_machine)[0]
+        batches = training_batches(cfg, dataset.images, trainer.steps)
+        launch.gather(None)  # every process has seen the folder as it was
+        if launch.is_first():
+            record_config(folder, cfg.dump(), trainer.steps)
+            role = "tuning" if split in (None, "val") else "reporting"
+            record_splits(folder, {"train": dataset, role: next(iter(to_score), None)}, earlier)
+        with logging_to(folder):
+            logger.info(
+                "Training on %s in %s: %d images, %d of them without objects, %d classes, steps %d to %d, "
+                "into %s",
+                *(trainer.device, str(losses.dtype).removeprefix("torch."), len(dataset.images)),
+                sum(image.crowd.all() for image in dataset.images),
+                *(len(added.CLASS_NAMES) - len(added.LEFT_OUT_CLASSES), trainer.steps, solver.steps, folder),
+            )
+            trainer.run(batches, figures)
+            return metrics() if score else {}
 
 
 def evaluate_only(
-    cfg: CfgNode, weights: str, split: str | None = None, trained_on: str = ""
+    cfg: CfgNode, weights: str, split: str | None = None, class_map: ClassMap | None = None
 ) -> dict[str, Any]:
-    """Score `weights`, writing under `cfg.OUTPUT_DIR/inference` and nowhere else."""
-    _make_local_group()
-    cfg, datasets = cfg.clone(), scoring_sets(cfg, split, trained_on)
-    raise_detection_cap(cfg, max(map(max_detections, datasets)))
-    detector = Detectron2Detector.load(cfg, weights, datasets[0].class_names)
-    logger.info(
-        "Running %s on %s in %s", weights, detector.device, str(detector.dtype).removeprefix("torch.")
-    )
-    return _score_all(detector, datasets, Path(cfg.OUTPUT_DIR))
+    """Score `weights` on images that they did not learn on, writing only under `cfg.OUTPUT_DIR/inference`."""
+    check_settings(cfg, Job.SCORING)
+    with _working_in(cfg) as folder:
+        cfg, added = cfg.clone(), cfg.MODEL.SOFTER_IOU
+        datasets = scoring_sets(cfg, split, _learned_on(weights, added.DATA))
+        check_shapes(cfg, None, datasets)
+        raise_detection_cap(cfg, max(map(max_detections, datasets)))
+        first = datasets[0]
+        detector = Detectron2Detector.load(cfg, weights, first.class_names, class_map, first.white_level)
+        logger.info(
+            "Running %s on %s in %s", weights, detector.device, str(detector.dtype).removeprefix("torch.")
+        )
+        return score_sets(detector, datasets, folder)
 
 
-def _score_all(detector: Detectron2Detector, datasets: list[Dataset], output: Path) -> dict[str, Any]:
-    """Score each set, and return the first one's metrics."""
-    folder = output / "inference"
-    metrics = [
-        score(detector, each, folder / each.split if len(datasets) > 1 else folder) for each in datasets
-    ]
-    return metrics[0] if metrics else {}
+@contextmanager
+def _working_in(cfg: CfgNode) -> Iterator[Path]:
+    """Claim the output folder, and make the settings that hold for the whole process."""
+    torch.backends.cudnn.benchmark = cfg.CUDNN_BENCHMARK
+    if precision := cfg.get("FLOAT32_PRECISION"):
+        torch.set_float32_matmul_precision(precision)
+        torch.backends.cudnn.allow_tf32 = precision != "highest"
+    if launch.world_size() > 1:  # plugins may ask Detectron2 which processes share this machine
+        per_machine = int(os.environ["LOCAL_WORLD_SIZE"])
+        if hasattr(comm, "create_local_process_group"):  # its main branch
+            if comm._LOCAL_PROCESS_GROUP is None:
+                comm.create_local_process_group(per_machine)
+        else:
+            comm._LOCAL_PROCESS_GROUP = torch.distributed.new_subgroups(per_machine)[0]
+    with claim_folder(cfg.OUTPUT_DIR) if launch.is_first() else nullcontext():
+        yield Path(cfg.OUTPUT_DIR)
 
 
-def _starting_model(
-    cfg: CfgNode, start: Checkpoint | None, dataset: Dataset, resumed: bool
-) -> tuple[Model, tuple[str, ...]]:
-    """The model that training starts from, and its classes. Sets the class count in `cfg`."""
-    frozen, source = (
-        cfg.MODEL.SOFTER_IOU.FREEZE_DETECTOR,
-        "the run's checkpoint" if resumed else cfg.MODEL.WEIGHTS,
-    )
-    detector = None if start is None or is_backbone_only(start) else start
-    names, new_classes = dataset.class_names, False
-    if detector is None and frozen:
-        raise UserError("--freeze-detector needs a trained detector: give --weights FILE")
-    if detector is not None and detector.class_names:
-        new_classes = set(detector.class_names) != set(names) and not (frozen or resumed)
-        names = names if new_classes else tuple(detector.class_names)
-    elif detector is not None and (count := stored_class_count(cfg, detector)) != len(names):
-        if frozen:
-            raise UserError(
-                f"{source} has {count} classes and the dataset {len(names)}: train without --freeze-detector"
-            )
-        new_classes = True
-    class_head(cfg).NUM_CLASSES = len(names)
+def _learned_on(weights: str | Path, data: str) -> FittedImages | None:
+    """The pictures that these weights learned on, if they lie in a run that says so."""
+    run = run_of(weights) if Path(weights).is_file() else None
+    return fitted_images(run, data or None) if run else None
 
-    torch.manual_seed(cfg.SEED)
-    model = build(cfg)
-    if detector is not None:
-        if fresh := load_detector(
-            model, detector.model, source, training=not resumed, new_classes=new_classes
-        ):
-            layers = dict.fromkeys(".".join(key.split(".")[:-1][:3]) for key in fresh)
-            logger.info(
-                "These layers start afresh%s: %s", " (the classes differ)" * new_classes, ", ".join(layers)
-            )
-    elif start is not None:
-        load_backbone(model, start, source)
-    else:
-        logger.info("MODEL.WEIGHTS is empty, so the whole model starts from random weights.")
-    return model, names
+
+def _settle(cfg: CfgNode, dataset: Dataset, state: dict[str, Any]) -> None:
+    """Write into `cfg` what it leaves open, so that the run's config says all. `state` is a resumed run's."""
+    added, stored = cfg.MODEL.SOFTER_IOU, Path(cfg.OUTPUT_DIR, CONFIG)
+    if cfg.SEED < 0:
+        cfg.SEED = state["seed"] if state else launch.gather(secrets.randbelow(2**31))[0]
+    if added.WHITE_LEVEL == FULL_RANGE:
+        resumed = state and stored.is_file()
+        added.WHITE_LEVEL = (
+            load_config(stored).MODEL.SOFTER_IOU.WHITE_LEVEL if resumed else dataset.white_level
+        )
+    if not state:
+        lower_score_floor(cfg)
+    added.PIPELINE = pipeline_spec(cfg)

@@ -1,4 +1,4 @@
-"""COCO results and AP for masks and keypoints."""
+"""Masks and keypoints: checking their labels, and their COCO results and AP."""
 
 import contextlib
 import io
@@ -9,17 +9,59 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from detectron2.config import CfgNode
 from detectron2.structures import Instances
 from pycocotools import mask as rle
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from softer_iou.data import Dataset
+from softer_iou.data import Dataset, ImageRecord
+from softer_iou.errors import UserError
+from softer_iou.evaluation import max_detections
 from softer_iou.files import write_text
 
 logger = logging.getLogger(__name__)
 
 Entry = dict[str, Any]
+_COCO_KEYPOINTS = 17
+_MEAN_OKS_SIGMA = 0.067  # over COCO's keypoints
+
+
+def check_shapes(cfg: CfgNode, training: Dataset | None, to_score: Sequence[Dataset]) -> None:
+    """Refuse masks and keypoints that do not fit the model or their images, and their lack in `training`."""
+    count, sigmas = cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS, cfg.TEST.KEYPOINT_OKS_SIGMAS
+    if cfg.MODEL.KEYPOINT_ON and to_score and len(sigmas) not in (0, count):
+        raise UserError(f"TEST.KEYPOINT_OKS_SIGMAS has {len(sigmas)} values for {count} keypoints")
+    for on, field in ((cfg.MODEL.MASK_ON, "segmentations"), (cfg.MODEL.KEYPOINT_ON, "keypoints")):
+        if on and training and (image := _first_lacking(training, field)):
+            raise UserError(f"the model learns {field}, and an object in {image.path} has none")
+    for image in (image for dataset in (training, *to_score) if dataset for image in dataset.images):
+        for points in filter(None, image.keypoints or () if cfg.MODEL.KEYPOINT_ON else ()):
+            if len(points) != 3 * count:
+                raise UserError(
+                    f"an object in {image.path} has {len(points) // 3} keypoints, and "
+                    f"MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS is {count}"
+                )
+        for shape in filter(None, image.segmentations or () if cfg.MODEL.MASK_ON else ()):
+            if not _is_mask_for(shape, image):
+                raise UserError(f"a mask in {image.path} is neither polygons nor an RLE of the image's size")
+
+
+def _first_lacking(dataset: Dataset, field: str) -> ImageRecord | None:
+    """An image with an object, other than a crowd, that has no value for `field`."""
+    for image in dataset.images:
+        values = getattr(image, field) or [None] * len(image.crowd)
+        if not all(value or crowd for value, crowd in zip(values, image.crowd, strict=True)):
+            return image
+    return None
+
+
+def _is_mask_for(shape: Any, image: ImageRecord) -> bool:
+    if not isinstance(shape, dict):
+        return all(hasattr(xy, "__len__") and len(xy) >= 6 and len(xy) % 2 == 0 for xy in shape)
+    counts = shape.get("counts")
+    covers = sum(counts) == image.height * image.width if isinstance(counts, list) else bool(counts)
+    return covers and list(shape.get("size", ())) == [image.height, image.width]
 
 
 def encode_shapes(instances: Instances) -> list[Entry]:
@@ -51,11 +93,17 @@ def score_shapes(
     ]
     write_text(folder / "coco_shapes_results.json", json.dumps(named))
     metrics: dict[str, float] = {}
-    for key, kind in (("segmentation", "segm"), ("keypoints", "keypoints")):
-        labels = _labels(dataset, key)
-        if labels and entries and key in entries[0]:
+    for key, field, kind in (
+        ("segmentation", "segmentations", "segm"),
+        ("keypoints", "keypoints", "keypoints"),
+    ):
+        if not entries or key not in entries[0]:
+            continue
+        if image := _first_lacking(dataset, field):
+            logger.info("There is no %s AP, since an object in %s has no %s.", kind, image.path, key)
+        else:
             results = [{name: e[name] for name in ("image_id", "category_id", "score", key)} for e in entries]
-            ap, ap50, ap75 = _coco_ap(dataset, labels, results, kind, oks_sigmas)
+            ap, ap50, ap75 = _coco_ap(dataset, _labels(dataset, key), results, kind, oks_sigmas)
             metrics |= {f"{kind}_AP": ap, f"{kind}_AP50": ap50, f"{kind}_AP75": ap75}
             logger.info("%s: AP %.1f, AP50 %.1f, AP75 %.1f", kind, ap, ap50, ap75)
     return metrics
@@ -91,9 +139,18 @@ def _coco_ap(
         }
         truth.createIndex()
         evaluation = COCOeval(truth, truth.loadRes(results), kind)
+        count = len(results[0].get("keypoints", ())) // 3
+        if not oks_sigmas and count not in (0, _COCO_KEYPOINTS):
+            oks_sigmas = [_MEAN_OKS_SIGMA] * count
+            logger.info(
+                "TEST.KEYPOINT_OKS_SIGMAS is empty, so each keypoint has COCO's mean, %s.", oks_sigmas[0]
+            )
+        if (cap := max_detections(dataset)) > 100 or kind == "segm":
+            evaluation.params.maxDets = [cap]
         if oks_sigmas:
             evaluation.params.kpt_oks_sigmas = np.array(oks_sigmas)
         evaluation.evaluate()
         evaluation.accumulate()
-        evaluation.summarize()
-    return (100 * evaluation.stats[:3]).tolist()
+    precision = evaluation.eval["precision"][:, :, :, 0, -1]  # by IoU threshold, recall and class
+    parts = precision, precision[0], precision[5]  # all thresholds, 0.5 and 0.75
+    return [100 * float(part[part >= 0].mean()) if (part >= 0).any() else 0.0 for part in parts]

@@ -1,6 +1,7 @@
 """Building a model and loading weights into it, strictly."""
 
 import re
+import traceback
 import warnings
 from collections.abc import Collection
 from pathlib import Path
@@ -8,13 +9,13 @@ from typing import TypeAlias
 
 from detectron2.checkpoint.c2_model_loading import convert_c2_detectron_names
 from detectron2.config import CfgNode
-from detectron2.modeling import GeneralizedRCNN, RetinaNet, build_model
+from detectron2.modeling import FastRCNNOutputLayers, GeneralizedRCNN, RetinaNet, build_model
 from detectron2.utils.file_io import PathManager
 from torch import Tensor, nn
 
 from softer_iou.errors import UserError
 from softer_iou.modeling import imagenet
-from softer_iou.modeling.config import class_head
+from softer_iou.modeling.deformable import use_portable_deformable_convs
 from softer_iou.modeling.fast_conv import use_fast_convs
 from softer_iou.training.checkpoint import Checkpoint, read_checkpoint
 from softer_iou.training.hardware import choose_device
@@ -35,7 +36,21 @@ def build(cfg: CfgNode) -> Model:
     warnings.filterwarnings("ignore", "torch.meshgrid", UserWarning)  # from Detectron2's anchors
     cfg = cfg.clone()
     cfg.MODEL.DEVICE = str(choose_device(cfg.MODEL.DEVICE))
-    model = build_model(cfg)
+    box_head = cfg.MODEL.ROI_BOX_HEAD
+    if box_head.get("USE_FED_LOSS"):  # it would read a dataset, for a loss that is never computed
+        box_head.USE_FED_LOSS = False
+    try:
+        model = build_model(cfg)
+    except UserError:
+        raise
+    except (LookupError, AssertionError, ValueError, TypeError, RuntimeError, ArithmeticError) as error:
+        # Detectron2 checks a config as it builds, with whichever exception is at hand.
+        cause = " ".join(map(str, error.args)) or traceback.extract_tb(error.__traceback__)[-1].line
+        raise UserError(f"the config's MODEL cannot be built: {type(error).__name__}: {cause}") from error
+    for module in model.modules():
+        if isinstance(module, FastRCNNOutputLayers):  # Detectron2's v0.6 tag lacks the setting
+            module.use_sigmoid_ce = box_head.get("USE_SIGMOID_CE", False)
+    use_portable_deformable_convs(model)
     if cfg.MODEL.SOFTER_IOU.FAST_CONV:
         use_fast_convs(model)
     return model
@@ -56,15 +71,6 @@ def is_backbone_only(checkpoint: Checkpoint) -> bool:
     return "stem.conv1.weight" in checkpoint.model and not any("bbox_pred" in key for key in checkpoint.model)
 
 
-def stored_class_count(cfg: CfgNode, checkpoint: Checkpoint) -> int:
-    """How many classes a detector's weights score; the config's count if they have no class layer."""
-    state = checkpoint.model
-    if "head.cls_score.bias" in state and "head.bbox_pred.bias" in state:  # RetinaNet: per anchor
-        return 4 * len(state["head.cls_score.bias"]) // len(state["head.bbox_pred.bias"])
-    counts = (len(bias) - 1 for key, bias in state.items() if key.endswith("cls_score.bias"))
-    return next(counts, class_head(cfg).NUM_CLASSES)
-
-
 def pretrained_part(model: Model) -> nn.Module:
     """The layers that ImageNet weights fill: the backbone without its FPN."""
     return getattr(model.backbone, "bottom_up", model.backbone)
@@ -77,6 +83,7 @@ def load_backbone(model: Model, checkpoint: Checkpoint, source: str) -> None:
     state = {key: value for key, value in checkpoint.model.items() if re.match(r"stem\.conv|res\d", key)}
     state = {key: value for key, value in state.items() if key in wanted or not key.endswith(".bias")}
     optional = [key for key in wanted if checkpoint.caffe2_names and ".running_" in key]
+    optional += [key for key in wanted if ".conv2_offset." in key]  # a deformable layer starts as a plain one
     _load(resnet, state, source, optional)
 
 
@@ -113,9 +120,11 @@ def _load(module: nn.Module, state: State, source: str, optional: Collection[str
             if key in wanted and value.shape != wanted[key].shape
         ],
     }
-    if found := [f"{text} {len(keys)} tensors, such as {keys[0]}" for text, keys in problems.items() if keys]:
+    if sentences := [
+        f"{text} {len(keys)} tensors, such as {keys[0]}" for text, keys in problems.items() if keys
+    ]:
         raise UserError(
-            f"{source} does not fit the config: it {'; it '.join(found)}. Use the config that it was "
+            f"{source} does not fit the config: it {'; it '.join(sentences)}. Use the config that it was "
             "trained with"
         )
     module.load_state_dict(state, strict=False)

@@ -1,10 +1,9 @@
-"""Finding the weights and the dataset that belong to a run's config."""
+"""Finding the weights that belong to a run's config."""
 
 from pathlib import Path
 
 from detectron2.config import CfgNode
 
-from softer_iou.detectors.detectron2.config import load_config
 from softer_iou.errors import UserError
 from softer_iou.training.run_folder import FINAL, last_checkpoint
 
@@ -23,12 +22,6 @@ def trained_weights(config_path: Path, cfg: CfgNode, from_output: bool = False) 
     if not cfg.MODEL.WEIGHTS:
         raise UserError("no trained weights were named: give --weights FILE")
     return cfg.MODEL.WEIGHTS
-
-
-def trained_on(weights: str) -> str:
-    """The `--data` of the run that these weights lie in, or "" if they lie in none."""
-    config = Path(weights).with_name("config.yaml")
-    return load_config(config).MODEL.SOFTER_IOU.DATA if is_run_config(config) else ""
 
 
 def is_run_config(path: Path) -> bool:

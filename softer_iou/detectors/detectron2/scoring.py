@@ -19,9 +19,18 @@ from softer_iou.training import launch
 logger = logging.getLogger(__name__)
 
 
+def score_sets(detector: Detectron2Detector, datasets: list[Dataset], output: Path) -> dict[str, Any]:
+    """Score each set under `output/inference`, and return the first one's metrics."""
+    folder = output / "inference"
+    metrics = [
+        score(detector, each, folder / each.split if len(datasets) > 1 else folder) for each in datasets
+    ]
+    return metrics[0] if metrics else {}
+
+
 def score(detector: Detectron2Detector, dataset: Dataset, folder: Path) -> dict[str, Any]:
     """Print the metrics of the detector's pipeline, beside plain NMS's AP, and write them and the results."""
-    dataset = dataset.with_classes(detector.class_names)
+    own_classes, dataset = dataset.class_names, dataset.with_classes(detector.class_names)
     pipeline, baseline = detector.heads.pipeline, Pipeline(stock_pipeline_spec(detector.cfg))
     has_shapes = detector.cfg.MODEL.MASK_ON or detector.cfg.MODEL.KEYPOINT_ON
 
@@ -35,17 +44,18 @@ def score(detector: Detectron2Detector, dataset: Dataset, folder: Path) -> dict[
         )
 
     logger.info("Scoring %d images of %s with: %s", len(dataset.images), dataset.split, pipeline)
-    results = map_images(detector.with_branch(), dataset, finish)
+    results = map_images(detector.with_branch(), dataset, finish, detector.white_level)
     if not launch.is_first():
         return {}
     final, plain, shapes = (list(column) for column in zip(*results, strict=True))
     detections = join_images(final)
     write_results(folder / "coco_instances_results.json", detections, dataset)
     metrics = evaluate(detections, dataset)
+    metrics["per_class"] = {name: row for name, row in metrics["per_class"].items() if name in own_classes}
     print_metrics(metrics)
     if has_shapes:
         metrics |= score_shapes(shapes, dataset, folder, detector.cfg.TEST.KEYPOINT_OKS_SIGMAS)
-    metrics |= {"split": dataset.split, "pipeline": str(pipeline)}
+    metrics |= {"pipeline": str(pipeline)}
     if str(baseline) != str(pipeline):
         metrics["nms_AP"] = evaluate(join_images(plain), dataset)["AP"]
         gain = metrics["AP"] - metrics["nms_AP"]

@@ -1,7 +1,6 @@
 """A config's `SOLVER` as a schedule for the training loop."""
 
 import math
-from bisect import bisect_right
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from softer_iou.detectors.detectron2.model import pretrained_part
 from softer_iou.errors import UserError
+from softer_iou.training import launch
 from softer_iou.training.settings import Schedule
 
 
@@ -53,33 +53,30 @@ class Solver(Schedule):
             for factor in sorted({1.0, *factors.values()}):
                 if parameters := [p for p in group["params"] if factors.get(p, 1.0) == factor]:
                     groups.append(group | {"params": parameters, "lr": group["lr"] * factor})
-        if added.OPTIMIZER == "SGD":
-            return torch.optim.SGD(groups, momentum=solver.MOMENTUM, nesterov=solver.NESTEROV, fused=True)
         if added.OPTIMIZER == "AdamW":
             return torch.optim.AdamW(groups, fused=True)
-        raise UserError(f"MODEL.SOFTER_IOU.SOLVER.OPTIMIZER is {added.OPTIMIZER!r}; choose from SGD, AdamW")
+        nesterov = solver.NESTEROV and solver.MOMENTUM > 0  # torch refuses the pair, which is plain SGD
+        return torch.optim.SGD(groups, momentum=solver.MOMENTUM, nesterov=nesterov, fused=True)
 
     def factor(self, step: int) -> float:
         solver, warmup = self.cfg.SOLVER, self.warmup_steps
+        rescaled = solver.get("RESCALE_INTERVAL", False)  # the whole decay then follows the warm-up
         if step >= warmup:
-            return self.decay(step)
+            return self.decay((step - warmup) * self.steps / (self.steps - warmup) if rescaled else step)
         progress = step / warmup if solver.WARMUP_METHOD == "linear" else 0.0
-        return solver.WARMUP_FACTOR * (1 - progress) + self.decay(min(warmup, self.steps - 1)) * progress
+        after = self.decay(0 if rescaled else min(warmup, self.steps - 1))
+        return solver.WARMUP_FACTOR * (1 - progress) + after * progress
 
-    def decay(self, step: int) -> float:
+    def decay(self, step: float) -> float:
         solver = self.cfg.SOLVER
-        name = solver.LR_SCHEDULER_NAME
-        if name == "WarmupMultiStepLR":
-            return solver.GAMMA ** bisect_right(solver.STEPS, step)
-        if name == "WarmupCosineLR":
-            end = solver.get("BASE_LR_END", 0.0) / solver.BASE_LR
+        if solver.LR_SCHEDULER_NAME == "WarmupMultiStepLR":
+            return solver.GAMMA ** sum(step >= milestone for milestone in solver.STEPS)
+        if solver.LR_SCHEDULER_NAME == "WarmupStepWithFixedGammaLR":
+            return solver.GAMMA ** (step * (solver.get("NUM_DECAYS", 3) + 1) // self.steps)
+        if solver.LR_SCHEDULER_NAME == "WarmupCosineLR":
+            end = solver.get("BASE_LR_END", 0.0) / (self.learning_rate or 1)
             return end + (1 - end) * (1 + math.cos(math.pi * step / self.steps)) / 2
-        if name == "WarmupLinearLR":
-            return super().decay(step)
-        raise UserError(
-            f"SOLVER.LR_SCHEDULER_NAME is {name!r}; choose from WarmupMultiStepLR, WarmupCosineLR, "
-            "WarmupLinearLR"
-        )
+        return super().decay(step)
 
     def clip(self, parameters: list[nn.Parameter]) -> Tensor:
         """Detectron2's clipping of each tensor if it is on, and then that of the whole norm."""
@@ -90,3 +87,17 @@ class Solver(Schedule):
             for parameter in parameters:
                 nn.utils.clip_grad_norm_(parameter, stock.CLIP_VALUE, stock.NORM_TYPE)
         return super().clip(parameters)
+
+
+def scaled_to_processes(cfg: CfgNode) -> CfgNode:
+    """A copy whose batch, rate and schedule are scaled from `REFERENCE_WORLD_SIZE` to our processes."""
+    reference = cfg.SOLVER.REFERENCE_WORLD_SIZE
+    if reference in (0, launch.world_size()):
+        return cfg.clone()
+    if cfg.SOLVER.IMS_PER_BATCH % reference:
+        raise UserError(
+            f"SOLVER.IMS_PER_BATCH must be a multiple of SOLVER.REFERENCE_WORLD_SIZE, {reference}"
+        )
+    from detectron2.engine import DefaultTrainer  # slow to import, and rarely needed
+
+    return DefaultTrainer.auto_scale_workers(cfg, launch.world_size())
