@@ -56,11 +56,14 @@ class Placement:
         return records
 
 
-def place_results(results: Results, folder: DatasetFolder, named: Collection[str] = ()) -> Placement:
+def place_results(
+    results: Results, folder: DatasetFolder, named: Collection[str] = (), likely: str = ""
+) -> Placement:
     """Find the results' images in the dataset.
 
     Where an id or a name fits different pictures, the `named` splits decide; then how many of the images a
-    reading finds; then how well the boxes fit its labels; then whether it covers its splits whole.
+    reading finds; then how well the boxes fit its labels; then whether it has the `likely` split; then
+    whether it covers its splits whole.
 
     Raises:
         UserError: No image is in the dataset, or the results could be about either of two splits.
@@ -71,7 +74,7 @@ def place_results(results: Results, folder: DatasetFolder, named: Collection[str
     for number, located in enumerate(locate(candidates, known)):
         located = _within_stated_splits(located, candidates.image_splits, folder)
         for first in located:
-            group = _compatible(located, [first, *named, *HELD_OUT_SPLITS, *located], folder)
+            group = _compatible(located, [first, *named, likely, *HELD_OUT_SPLITS, *located], folder)
             if all(option.located != group for option in options):
                 options.append(Placement(folder, group, by_stem=number > 0))
     if not options:
@@ -91,9 +94,10 @@ def place_results(results: Results, folder: DatasetFolder, named: Collection[str
         fits = _fits(results, options)
         keep(lambda option: not any(is_clearly_better(other, fits[id(option)]) for other in fits.values()))
     keep(lambda option: len(option.images) == most)
+    keep(lambda option: likely in option.located)
     keep(lambda option: not option.by_stem)
     keep(lambda option: all(option.share(split) >= _WHOLE for split in option.located))
-    rivals = [split for split in named if any(split in option.located for option in options)]
+    rivals = [split for split in (*named, likely) if any(split in option.located for option in options)]
     if len(options) > 1 and (not rivals or any(split not in options[0].located for split in rivals)):
         first, second = (next(iter(option.located)) for option in options[:2])
         raise UserError(

@@ -94,10 +94,10 @@ class _Columns:
         """Note the images and classes that a COCO object lists."""
         try:
             for image in images:
-                self._file_names[str(image["id"])] = name = image.get("file_name")
+                self._file_names[_id_text(image["id"])] = name = image.get("file_name")
                 self.image_keys.setdefault((image["id"], name), len(self.image_keys))
             for category in categories:
-                self._class_names[str(category["id"])] = name = category.get("name")
+                self._class_names[_id_text(category["id"])] = name = category.get("name")
                 self.class_keys.setdefault((category["id"], name), len(self.class_keys))
         except (KeyError, TypeError):
             raise ValueError("each of its `images` and `categories` must be an object with an id") from None
@@ -120,14 +120,14 @@ class _Columns:
                 if value is None and key not in _REQUIRED:
                     continue
                 if width == 1:
-                    self.numbers[key].append(value)
-                elif len(value) == width:
-                    self.numbers[key].extend(value)
+                    self.numbers[key].append(float(value))
+                elif isinstance(value, list) and len(value) == width:
+                    self.numbers[key].extend(map(float, value))
                 else:
                     raise TypeError
         except KeyError:
             raise ValueError(f"entry {number} has no {key!r}") from None
-        except (TypeError, OverflowError):
+        except (TypeError, ValueError, OverflowError):
             value = json.dumps(entry.get(key), default=float)
             raise ValueError(f"entry {number} has the {key} {value:.80}") from None
         self.images.append(image)
@@ -156,8 +156,12 @@ class _Columns:
         )
 
 
+def _id_text(value: Any) -> str:
+    return str(value).removesuffix(".0")
+
+
 def _id_and_name(entry: dict[str, Any], id_key: str, name_key: str, names: dict[str, Any]) -> tuple[Any, Any]:
     """An entry's id, which it may lack if it has a name, and its own name or else the listed one."""
     if (name := entry.get(name_key)) is not None:
         return entry.get(id_key), name
-    return entry[id_key], names.get(str(entry[id_key])) if names else None
+    return entry[id_key], names.get(_id_text(entry[id_key])) if names else None

@@ -76,7 +76,7 @@ def tie_for_scoring(
         split = "test" if "test" in covered else covered[0]
     dataset = scoring_split(folder, split, fitted=fitted, hold_out=fitted is not None)
     if against is not None:
-        placements.append(place_results(against, folder, [splits.stored_name(dataset.split)]))
+        placements.append(place_results(against, folder, likely=splits.stored_name(dataset.split)))
 
     for each, placement, own_run in zip(files, placements, runs, strict=True):
         _check_images(each, placement, dataset)

@@ -122,6 +122,16 @@ def test_files_that_cover_different_images_do_not_compare_unasked(tmp_path, scor
         assert abs(score(first, *against, "--images", "all")["change"]) == pytest.approx(5000 / 101)
 
 
+def test_a_file_for_another_split_with_the_same_ids_is_no_baseline(tmp_path, score):
+    val, test = (
+        bare(write_coco(tmp_path / "set" / name, "abcd", seed=seed))
+        for seed, name in enumerate(["val", "test"])
+    )
+    assert "not in the split 'val'" in score(val, "--against", save(tmp_path / "other.json", test))["said"]
+    astray = [entry | {"bbox": [190, 140, 5, 5]} for entry in val]
+    assert score(val, "--against", save(tmp_path / "other.json", astray))["change"] == 100
+
+
 def test_results_are_tied_to_files_without_labels(tmp_path):
     files = [Path("new/007.jpg"), Path("new/8.jpg")]
     entries = [

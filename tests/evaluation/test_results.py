@@ -64,7 +64,7 @@ def test_no_detections_make_an_empty_list(tmp_path):
     [
         {"image_id": 7},
         {"image_id": 7.0, "category_id": 1.0},
-        {"category_id": "1"},
+        {"category_id": "1", "bbox": ["1", "2", "30", "40"], "score": "0.5"},
         {"category_id": 18, "category_name": "b"},
         {"pred_iou": None, "segmentation": {"size": [1, 1], "counts": ""}},
     ],
