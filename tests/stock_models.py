@@ -1,5 +1,8 @@
 """Tiny models built by Detectron2 alone, as a user's checkpoint would be."""
 
+import json
+import shutil
+
 import torch
 from detectron2.config import get_cfg
 from detectron2.modeling import build_model
@@ -47,15 +50,15 @@ KINDS = {
 }
 
 
-def stock_config(kind):
+def stock_config(kind, changes=None):
     cfg = get_cfg()
-    cfg.merge_from_list([word for pair in (_COMMON | KINDS[kind]).items() for word in pair])
+    cfg.merge_from_list([word for pair in (_COMMON | KINDS[kind] | (changes or {})).items() for word in pair])
     return cfg
 
 
-def save_stock_run(kind, folder):
+def save_stock_run(kind, folder, changes=None):
     """Write config.yaml and model_final.pth, with weights that spread the scores; return the model."""
-    cfg = stock_config(kind)
+    cfg = stock_config(kind, changes)
     torch.manual_seed(0)
     model = build_model(cfg)
     with torch.no_grad():
@@ -68,3 +71,18 @@ def save_stock_run(kind, folder):
     (folder / "config.yaml").write_text(cfg.dump())
     torch.save({"model": model.state_dict()}, folder / "model_final.pth")
     return model.eval()
+
+
+def stock_flags(folder):
+    """The options that train from, or score, the weights in `folder`, with a small IoU branch."""
+    return ["--weights", folder / "model_final.pth", "MODEL.SOFTER_IOU.IOU.FC_DIM", 16]
+
+
+def relabelled(scenes, folder, change):
+    """A copy of the scenes after `change` has edited each split's COCO labels in place."""
+    shutil.copytree(scenes, folder)
+    for path in folder.rglob("*.json"):
+        labels = json.loads(path.read_text())
+        change(labels)
+        path.write_text(json.dumps(labels))
+    return folder

@@ -1,11 +1,9 @@
 """What our three detector families share: the IoU branch, the pipeline, and the classes that they leave out.
 
-Terms:
-    image_sizes: Detectron2's (height, width) of each image.
-    frozen: a module none of whose parameters requires a gradient. Its losses are not computed.
+`image_sizes` is Detectron2's (height, width) of each image.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -22,12 +20,15 @@ from softer_iou.nn.iou_branch import Features, IoUBranch
 from softer_iou.postprocess import Detections, Pipeline
 from softer_iou.postprocess.branch_context import BranchContext, FeatureMaps
 
+_StockModule: Any = nn.Module  # stands for the Detectron2 class that follows among the bases
+
 
 def is_frozen(module: nn.Module) -> bool:
+    """Whether none of the module's parameters learns. Its losses are then not computed."""
     return not any(parameter.requires_grad for parameter in module.parameters())
 
 
-class WithPipeline(nn.Module):
+class WithPipeline(_StockModule):
     """A first base class for a stock module that makes boxes, whose own arguments it passes on.
 
     Args:
@@ -39,8 +40,6 @@ class WithPipeline(nn.Module):
         available: the optional fields that the pipeline may use.
         keep_features: whether candidates carry the box head's features. They are large, so only on demand.
     """
-
-    __getattr__: Callable[[str], Any]  # the stock module's attributes, which have no types
 
     @configurable
     def __init__(
@@ -61,7 +60,7 @@ class WithPipeline(nn.Module):
 
     @classmethod
     def from_config(cls, cfg: CfgNode, *args: Any) -> dict[str, Any]:
-        stock = super().from_config(cfg, *args)  # type: ignore[misc]
+        stock = super().from_config(cfg, *args)
         return stock | {"left_out": cfg.MODEL.SOFTER_IOU.LEFT_OUT_CLASSES}
 
     def own_fields(self) -> frozenset[str]:
@@ -110,7 +109,7 @@ class RoiHeadsWithPipeline(WithPipeline):
     def label_and_sample_proposals(self, proposals: list[Instances], targets: list[Instances]) -> Any:
         """The stock samples, in bounded memory however many objects there are."""
         if all(len(t) * (len(t) + len(p)) <= MAX_PAIRS for p, t in zip(proposals, targets, strict=True)):
-            return super().label_and_sample_proposals(proposals, targets)  # type: ignore[misc]
+            return super().label_and_sample_proposals(proposals, targets)
         if self.proposal_append_gt:
             proposals = add_ground_truth_to_proposals(targets, proposals)
         samples = []
@@ -124,12 +123,12 @@ class RoiHeadsWithPipeline(WithPipeline):
     def _forward_mask(self, features: Features, instances: list[Instances]) -> Any:
         if not self.mask_on or (self.training and is_frozen(self.mask_head)):
             return {} if self.training else instances
-        return super()._forward_mask(_float32(features), instances)  # type: ignore[misc]
+        return super()._forward_mask(_float32(features), instances)
 
     def _forward_keypoint(self, features: Features, instances: list[Instances]) -> Any:
         if not self.keypoint_on or (self.training and is_frozen(self.keypoint_head)):
             return {} if self.training else instances
-        return super()._forward_keypoint(_float32(features), instances)  # type: ignore[misc]
+        return super()._forward_keypoint(_float32(features), instances)
 
 
 def _float32(features: Features) -> Features:

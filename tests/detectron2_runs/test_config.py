@@ -2,6 +2,12 @@ from pathlib import Path
 
 import detectron2
 import pytest
+from fvcore.common.param_scheduler import (
+    CompositeParamScheduler,
+    CosineParamScheduler,
+    LinearParamScheduler,
+    StepWithFixedGammaParamScheduler,
+)
 from running import train
 
 from softer_iou import UserError
@@ -85,11 +91,31 @@ def test_files_as_windows_and_detectron2s_main_branch_write_them(tmp_path):
         ("MODEL: [", "not a UTF-8 YAML config"),
         ("", "not a UTF-8 YAML config"),
         ("_BASE_: c.yaml", "cycle"),
+        ("_BASE_: gone.yaml", "gone.yaml, and there is no such file"),
+        ("model:\n  _target_: detectron2.modeling.GeneralizedRCNN", "LazyConfig"),
+        ("SOLVER:", "SOLVER is a section"),
+        ("SEED:", "SEED must be"),
+        ("SOLVER: {BASE_LR: .nan}", "SOLVER.BASE_LR must be"),
+        ("a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40)), "aliases"),
     ],
 )
 def test_mistakes_are_named(text, message, tmp_path):
     with pytest.raises(UserError, match=message):
         load_config(written(tmp_path, text))
+
+
+def test_a_python_config_is_named_as_one():
+    with pytest.raises(UserError, match="LazyConfig"):
+        load_config(ZOO / "COCO-Detection" / "retinanet_R_50_FPN_1x.py")
+
+
+def test_later_bases_win_and_the_file_wins_over_all(tmp_path):
+    (tmp_path / "a.yaml").write_text(
+        f"_BASE_: {SHIPPED / 'demo.yaml'}\nSEED: 1\nVIS_PERIOD: 1\nOUTPUT_DIR: a"
+    )
+    (tmp_path / "b.yaml").write_text("SEED: 2\nVIS_PERIOD: 2")
+    cfg = load_config(written(tmp_path, "_BASE_: [a.yaml, b.yaml]\nSEED: 3"))
+    assert (cfg.SEED, cfg.VIS_PERIOD, cfg.OUTPUT_DIR, cfg.SOLVER.MAX_ITER) == (3, 2, "a", 900)
 
 
 def test_the_cap_rises_for_crowds_only():
@@ -115,6 +141,24 @@ def test_schedules_are_detectron2s(name):
         assert Solver.from_config(cfg).factor(iteration) == pytest.approx(optimizer.param_groups[0]["lr"])
         optimizer.step()
         scheduler.step()
+
+
+@pytest.mark.parametrize("rescaled", [False, True])
+@pytest.mark.parametrize(
+    ("name", "after_warmup"),
+    [
+        ("WarmupCosineLR", CosineParamScheduler(1, 0.1)),
+        ("WarmupStepWithFixedGammaLR", StepWithFixedGammaParamScheduler(1, 2, 0.1, 40)),
+    ],
+)
+def test_the_schedules_of_detectron2s_main_branch(name, after_warmup, rescaled):
+    overrides = f"""SOLVER.LR_SCHEDULER_NAME {name} SOLVER.MAX_ITER 40 SOLVER.WARMUP_ITERS 5
+        SOLVER.NUM_DECAYS 2 SOLVER.BASE_LR_END 0.002 SOLVER.RESCALE_INTERVAL {rescaled}"""
+    solver = Solver.from_config(load_config("voc_r50_fpn", overrides.split()))
+    warmup = LinearParamScheduler(0.001, after_warmup(0 if rescaled else 5 / 40))
+    scaling = ["rescaled", "rescaled" if rescaled else "fixed"]
+    expected = CompositeParamScheduler([warmup, after_warmup], [5 / 40, 35 / 40], scaling)
+    assert [solver.factor(step) for step in range(40)] == pytest.approx([expected(i / 40) for i in range(40)])
 
 
 def test_the_device_that_detectron2_dumps_is_no_demand_for_a_gpu(tmp_path):

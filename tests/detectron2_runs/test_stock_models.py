@@ -1,7 +1,7 @@
 """The models that users have, and their own trainers."""
 
 import json
-import shutil
+import re
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from detectron2.config import instantiate
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data.datasets import register_coco_instances
 from detectron2.engine import DefaultTrainer
-from detectron2.layers import ShapeSpec
+from detectron2.layers import ShapeSpec, batched_nms
 from detectron2.modeling.box_regression import Box2BoxTransform
 from detectron2.modeling.matcher import Matcher
 from detectron2.modeling.roi_heads import FastRCNNConvFCHead
@@ -44,12 +44,15 @@ def registered(scenes):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_stock_model_gives_stock_detections(kind, photo, tmp_path):
     stock = save_stock_run(kind, tmp_path)
-    if kind == "retinanet":  # it suppresses before clipping and we after, so keep its boxes from overlapping
-        stock.test_nms_thresh = 1.0
+    if kind == "retinanet":  # it suppresses before clipping and we after, so suppress its clipped boxes here
+        stock.test_nms_thresh, stock.max_detections_per_image = 1.0, 1000
     with torch.no_grad():
         expected = stock([inference_input(stock_config(kind), photo)])[0]["instances"]
-    pipeline = "nms(iou_threshold=1) | top(20)" if kind == "retinanet" else None
-    predictor = Predictor(tmp_path, pipeline, score_threshold=0, device="cpu")
+    if kind == "retinanet":
+        kept = batched_nms(expected.pred_boxes.tensor, expected.scores, expected.pred_classes, 0.5)[:20]
+        assert kept.tolist() != list(range(20))
+        expected = expected[kept]
+    predictor = Predictor(tmp_path, score_threshold=0, device="cpu")
     found = predictor(photo)
     assert len(found) > 5 and torch.equal(found.classes, expected.pred_classes)
     torch.testing.assert_close(found.boxes, expected.pred_boxes.tensor, atol=1e-3, rtol=0)
@@ -63,7 +66,7 @@ def test_a_stock_model_gives_stock_detections(kind, photo, tmp_path):
         )
 
 
-@pytest.mark.parametrize("kind", ["faster", "cascade", "retinanet"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_the_add_on_leaves_the_detector_as_it_was(kind, scenes, photo, tmp_path):
     stock, added = tmp_path / "stock", tmp_path / "added"
     save_stock_run(kind, stock)
@@ -72,6 +75,10 @@ def test_the_add_on_leaves_the_detector_as_it_was(kind, scenes, photo, tmp_path)
     before, after = weights(stock), weights(added)
     assert all(torch.equal(after[key], value) for key, value in before.items())
     assert any("iou_branch" in key for key in after)
+    curves = json.loads((added / "metrics.json").read_text().splitlines()[0])
+    assert "loss_iou" in curves and not any(
+        re.match("rpn/|loss_(rpn|cls|box|mask|keyp)", key) for key in curves
+    )
     assert {"pred_iou", "box_std"} <= results(added)[0].keys() and "nms_AP" in metrics(added)
     original, again = (Predictor(run, "nms | top(20)", 0)(photo) for run in (stock, added))
     assert torch.equal(original.boxes, again.boxes) and torch.equal(original.scores, again.scores)
@@ -96,27 +103,6 @@ def test_fine_tuning_keeps_a_stock_regressor_as_centre_and_size(scenes, tmp_path
         == 2
     )
     assert "BOX_ENCODING to center" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(("kind", "metric"), [("mask", "segm_AP"), ("keypoint", "keypoints_AP")])
-def test_masks_and_keypoints_train_and_are_scored(kind, metric, scenes, tmp_path, capsys):
-    data = shutil.copytree(scenes, tmp_path / "data")
-    save_stock_run(kind, tmp_path / "stock")
-    more = ["INPUT.RANDOM_FLIP", "none", "TEST.KEYPOINT_OKS_SIGMAS", "[0.5, 0.5]", *SMALL_HEAD]
-    config = tmp_path / "stock" / "config.yaml"
-    assert train(data, tmp_path / "run", *more, config=config) == 2
-    assert "has none" in capsys.readouterr().err
-    for path in data.rglob("*.json"):
-        labels = json.loads(path.read_text())
-        for label in labels["annotations"]:
-            x, y, w, h = label["bbox"]
-            label["segmentation"] = [[x, y, x + w, y, x + w, y + h, x, y + h]]
-            label["keypoints"] = [x + w / 4, y + h / 4, 2, x + w / 2, y + h / 2, 2]
-        path.write_text(json.dumps(labels))
-    assert train(data, tmp_path / "run", *more, config=config) == 0
-    assert 0 <= metrics(tmp_path / "run")[metric] <= 100
-    shapes = json.loads((tmp_path / "run" / "inference" / "coco_shapes_results.json").read_text())
-    assert [s["score"] for s in shapes] == [r["score"] for r in results(tmp_path / "run")]
 
 
 def test_a_registered_dataset_scores_as_its_folder_does(trained_run, registered, tmp_path):

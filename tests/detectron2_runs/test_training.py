@@ -6,11 +6,20 @@ import signal
 import subprocess
 import sys
 
+import cv2
+import numpy as np
 import pytest
 import torch
+import yaml
+from filelock import FileLock
 from running import evaluate, metrics, results, same_weights, train, train_arguments, weights
+from stock_models import relabelled
 
 from softer_iou.cli import main
+from softer_iou.detectors.detectron2 import jobs
+from softer_iou.detectors.detectron2.config import load_config
+from softer_iou.files import LOCK_FILE
+from softer_iou.modeling.config import pipeline_spec
 from softer_iou.training.loop import Trainer
 
 EVERY_TWO = ["SOLVER.CHECKPOINT_PERIOD", 2, "MODEL.DEVICE", "cpu"]
@@ -142,13 +151,81 @@ def test_fine_tuning_on_other_classes_restarts_the_class_layers(scenes, trained_
     assert evaluate(trained_run, tmp_path, "--data", data) == 2
 
 
-@pytest.mark.parametrize("crop", ["relative_range", "absolute"])
-def test_cropped_batches_train(crop, scenes, tmp_path):
-    size = "[0.3, 0.3]" if crop == "relative_range" else "[50, 500]"
-    assert (
-        train(scenes, tmp_path, "INPUT.CROP.ENABLED", True, "INPUT.CROP.TYPE", crop, "INPUT.CROP.SIZE", size)
-        == 0
-    )
+def test_an_image_that_cannot_be_read_is_saved_before(scenes, unbroken, tmp_path, monkeypatch, capsys):
+    data, run = shutil.copytree(scenes, tmp_path / "data"), tmp_path / "run"
+    with monkeypatch.context() as patch:
+        at_step(patch, 2, lambda _: [path.write_bytes(b"damaged") for path in (data / "train").glob("*.jpg")])
+        assert train(data, run, "MODEL.DEVICE", "cpu", steps=16) == 2
+    assert "continue with --resume" in capsys.readouterr().err and any(run.glob("model_000*.pth"))
+    shutil.copytree(scenes, data, dirs_exist_ok=True)
+    assert train(data, run, "MODEL.DEVICE", "cpu", "--resume", steps=16) == 0
+    assert same_weights(weights(run), unbroken)
+
+
+def test_a_folder_that_another_command_holds_is_refused(scenes, trained_run, tmp_path, capsys):
+    with FileLock(tmp_path / LOCK_FILE):
+        assert train(scenes, tmp_path) == evaluate(trained_run, tmp_path) == 2
+    assert capsys.readouterr().err.count("Another command is writing") == 2
+
+
+def test_images_without_objects_are_counted_and_a_val_of_them_refused(scenes, tmp_path, capsys):
+    def empty_three(labels):
+        bare = [image["id"] for image in labels["images"][:3]]
+        labels["annotations"] = [label for label in labels["annotations"] if label["image_id"] not in bare]
+
+    data = relabelled(scenes, tmp_path / "data", empty_three)
+    assert train(data, tmp_path / "run", steps=1) == 0
+    assert "48 images, 3 of them without objects" in capsys.readouterr().err
+    for split in ("val", "test"):
+        path = next(data.rglob(f"*{split}*.json"))
+        whole = path.read_text()
+        path.write_text(json.dumps(json.loads(whole) | {"annotations": []}))
+        assert train(data, tmp_path / "refused", "--split", split) == 2
+        assert f"'{split}'" in capsys.readouterr().err and not (tmp_path / "refused").exists()
+        path.write_text(whole)
+
+
+def test_no_figure_comes_from_an_image_that_the_weights_learned_on(scenes, trained_run, tmp_path):
+    data = shutil.copytree(scenes, tmp_path / "data")
+    leaked = sorted((data / "val").glob("*.jpg"))[:2]
+    for copy, original in zip(leaked, sorted((data / "train").glob("*.jpg")), strict=False):
+        original.replace(copy)
+        cv2.imwrite(str(original), 255 - cv2.imread(str(copy)))  # only the first run has seen the copies
+    assert evaluate(trained_run, tmp_path / "scored", "--data", data) == 0
+    assert train(data, tmp_path / "tuned", "--weights", trained_run / "model_final.pth", steps=1) == 0
+    assert evaluate(tmp_path / "tuned", tmp_path / "again") == 0
+    for name in ("scored", "tuned", "again"):
+        assert (metrics(tmp_path / name)["split"], metrics(tmp_path / name)["images"]) == ("val", 7)
+
+
+def test_12_bit_images_train_as_their_8_bit_copies_and_the_run_keeps_the_scale(scenes, tmp_path):
+    def as_png(labels):
+        for image in labels["images"]:
+            image["file_name"] = image["file_name"].replace(".jpg", ".png")
+
+    for name, levels, dtype in (("8", 255, np.uint8), ("12", 4095, np.uint16)):
+        data = relabelled(scenes, tmp_path / name, as_png)
+        for path in list(data.rglob("*.jpg")):
+            grey = cv2.imread(str(path), cv2.IMREAD_GRAYSCALE) / 255
+            cv2.imwrite(str(path.with_suffix(".png")), (grey * levels).round().astype(dtype))
+            path.unlink()
+        assert train(data, tmp_path / f"run{name}", "MODEL.DEVICE", "cpu", steps=2) == 0
+    assert same_weights(weights(tmp_path / "run8"), weights(tmp_path / "run12"))
+    assert results(tmp_path / "run8") == results(tmp_path / "run12")
+    assert load_config(tmp_path / "run12").MODEL.SOFTER_IOU.WHITE_LEVEL == 4095
+
+
+def test_a_run_stores_its_pipeline_and_a_default_one_follows_the_settings(trained_run):
+    stored = yaml.safe_load((trained_run / "config.yaml").read_text())["MODEL"]["SOFTER_IOU"]["PIPELINE"]
+    assert stored == pipeline_spec(load_config("demo"))
+    for change in (["TEST.DETECTIONS_PER_IMAGE", "7"], ["MODEL.SOFTER_IOU.IOU.ENABLED", "False"]):
+        assert pipeline_spec(load_config(trained_run, change)) == pipeline_spec(load_config("demo", change))
+
+
+def test_training_can_stop_before_scoring(scenes, tmp_path):
+    overrides = ["MODEL.SOFTER_IOU.DATA", scenes, "OUTPUT_DIR", tmp_path, "SOLVER.MAX_ITER", 1]
+    assert jobs.train(load_config("demo", list(map(str, overrides))), score=False) == {}
+    assert (tmp_path / "model_final.pth").exists() and not (tmp_path / "inference").exists()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -6,6 +6,7 @@ import torch
 from detectron2.layers import FrozenBatchNorm2d
 from detectron2.modeling import build_backbone
 
+from softer_iou import UserError
 from softer_iou.detectors.detectron2.config import load_config
 from softer_iou.detectors.detectron2.model import build, load_backbone
 from softer_iou.modeling import imagenet
@@ -59,3 +60,26 @@ def test_timm_weights_give_timms_features(config, name, monkeypatch):
     load_backbone(model, Checkpoint(imagenet.resnet_weights(name)), name)
     x = torch.randn(1, 3, 64, 64)
     assert close(model.backbone.bottom_up(x)["res5"], theirs.forward_features(x))
+
+
+def test_a_timm_resnet_with_other_layers_under_the_same_names_is_refused(monkeypatch):
+    theirs = timm.create_model("resnetblur18", num_classes=0)
+    monkeypatch.setattr(timm, "create_model", lambda *_, **__: theirs)
+    with pytest.raises(UserError, match="not a plain ResNet"):
+        imagenet.resnet_weights("resnetblur18")
+
+
+@pytest.mark.parametrize("modulated", [False, True])
+def test_a_deformable_resnet_starts_from_plain_weights_and_learns(modulated):
+    torch.manual_seed(0)
+    small = "MODEL.DEVICE cpu MODEL.RESNETS.WIDTH_PER_GROUP 4 MODEL.RESNETS.RES2_OUT_CHANNELS 16"
+    deformed = f"MODEL.RESNETS.DEFORM_ON_PER_STAGE [0,0,0,1] MODEL.RESNETS.DEFORM_MODULATED {modulated}"
+    plain, model = (build(load_config("voc_r50_fpn", f"{small} {more}".split())) for more in ("", deformed))
+    load_backbone(model, Checkpoint(plain.backbone.bottom_up.state_dict()), "plain")
+    for block in plain.backbone.bottom_up.res5 if modulated else ():
+        block.conv2.weight.data /= 2  # each tap's modulation starts at sigmoid(0)
+    x, resnet = torch.randn(1, 3, 96, 96), model.backbone.bottom_up
+    assert close(resnet(x)["res5"], plain.backbone.bottom_up(x)["res5"])
+    with torch.autocast("cpu"):
+        resnet(x)["res5"].sum().backward()
+    assert resnet.res5[0].conv2_offset.weight.grad.abs().sum() > 0

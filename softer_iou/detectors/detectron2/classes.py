@@ -12,6 +12,7 @@ from pathlib import Path
 from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
+from softer_iou.data import Dataset
 from softer_iou.data.class_map import LEFT_OUT, listed, match_classes, pair_names
 from softer_iou.errors import UserError
 from softer_iou.modeling.config import class_head
@@ -78,6 +79,22 @@ def set_classes(cfg: CfgNode, names: Sequence[str], count: int, left_out: Sequen
     added, class_head(cfg).NUM_CLASSES = cfg.MODEL.SOFTER_IOU, count
     added.CLASS_NAMES, added.RENAMED_FROM = list(names), []
     added.LEFT_OUT_CLASSES = sorted({*(i for i in left_out if i < count), *range(count, len(names))})
+
+
+def in_model_classes(dataset: Dataset, names: Sequence[str]) -> Dataset:
+    """`dataset` with its classes indexed as the model's `names`, which must hold all that are labelled."""
+    if unknown := sorted(labelled_classes(dataset) - set(names)):
+        raise UserError(
+            f"{dataset.split!r} has objects of classes that the model does not know: {listed(unknown)}. Its "
+            f"classes are {listed(names)}. Match them with --class-map MODEL=DATASET,...; the objects of any "
+            "class that is then still unmatched count as missed"
+        )
+    return dataset.with_classes(names)
+
+
+def labelled_classes(dataset: Dataset) -> set[str]:
+    """The names of the classes that have objects."""
+    return {dataset.class_names[index] for image in dataset.images for index in image.classes.tolist()}
 
 
 def _stored(cfg: CfgNode, checkpoint: Checkpoint) -> tuple[list[str], list[int]]:

@@ -17,7 +17,7 @@ from softer_iou.data.images import FULL_RANGE
 from softer_iou.data.policy import FittedImages, fitted_images, record_splits, run_of
 from softer_iou.detectors.detectron2.batches import training_batches
 from softer_iou.detectors.detectron2.catalog import scoring_sets, training_sets
-from softer_iou.detectors.detectron2.classes import ClassMap
+from softer_iou.detectors.detectron2.classes import ClassMap, in_model_classes
 from softer_iou.detectors.detectron2.config import load_config, lower_score_floor, raise_detection_cap
 from softer_iou.detectors.detectron2.detector import Detectron2Detector
 from softer_iou.detectors.detectron2.keys import Job, check_settings, training_job
@@ -77,7 +77,7 @@ def train(
         _settle(cfg, dataset, state)
         model = starting_model(cfg, start or None, [dataset, *to_score], class_map or {}, bool(saved))
         # The scored sets are converted as well, to refuse an unknown class now.
-        dataset, *_ = (each.with_classes(added.CLASS_NAMES) for each in (dataset, *to_score))
+        dataset, *_ = (in_model_classes(each, added.CLASS_NAMES) for each in (dataset, *to_score))
         if any(isinstance(m, torch.nn.modules.batchnorm._BatchNorm) for m in model.modules()):
             check_settings(cfg, Job.ANY if added.FREEZE_DETECTOR else Job.TRAINING_BATCH_NORM)
         losses, solver = ModelLosses(cfg, model), Solver.from_config(cfg)

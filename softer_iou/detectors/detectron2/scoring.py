@@ -7,6 +7,7 @@ from typing import Any
 
 from softer_iou.data import Dataset
 from softer_iou.detectors import Output
+from softer_iou.detectors.detectron2.classes import in_model_classes
 from softer_iou.detectors.detectron2.detector import Detectron2Detector
 from softer_iou.detectors.detectron2.masks import encode_shapes, score_shapes
 from softer_iou.detectors.running import join_images, map_images
@@ -30,7 +31,7 @@ def score_sets(detector: Detectron2Detector, datasets: list[Dataset], output: Pa
 
 def score(detector: Detectron2Detector, dataset: Dataset, folder: Path) -> dict[str, Any]:
     """Print the metrics of the detector's pipeline, beside plain NMS's AP, and write them and the results."""
-    own_classes, dataset = dataset.class_names, dataset.with_classes(detector.class_names)
+    own_classes, dataset = dataset.class_names, in_model_classes(dataset, detector.class_names)
     pipeline, baseline = detector.heads.pipeline, Pipeline(stock_pipeline_spec(detector.cfg))
     has_shapes = detector.cfg.MODEL.MASK_ON or detector.cfg.MODEL.KEYPOINT_ON
 

@@ -10,7 +10,13 @@ from detectron2.utils.events import EventStorage, TensorboardXWriter
 
 from softer_iou.data import Dataset
 from softer_iou.data.class_map import listed
-from softer_iou.detectors.detectron2.classes import ClassMap, name_classes, reusable_names, set_classes
+from softer_iou.detectors.detectron2.classes import (
+    ClassMap,
+    labelled_classes,
+    name_classes,
+    reusable_names,
+    set_classes,
+)
 from softer_iou.detectors.detectron2.model import (
     Model,
     build,
@@ -77,7 +83,7 @@ def starting_model(
 def _leave_out_unlabelled(cfg: CfgNode, datasets: Sequence[Dataset]) -> None:
     """Heads would take the classes that no set labels for background, and no score would show it."""
     added, count = cfg.MODEL.SOFTER_IOU, class_head(cfg).NUM_CLASSES
-    labelled = {each.class_names[i] for each in datasets for image in each.images for i in image.classes}
+    labelled = set().union(*map(labelled_classes, datasets))
     unlabelled = {i: name for i, name in enumerate(added.CLASS_NAMES[:count]) if name not in labelled}
     set_classes(cfg, added.CLASS_NAMES, count, [*added.LEFT_OUT_CLASSES, *unlabelled])
     if len(added.LEFT_OUT_CLASSES) == len(added.CLASS_NAMES):
@@ -105,8 +111,8 @@ class ModelLosses:
     def __call__(self, batch: list[Input]) -> Losses:
         with EventStorage(self.step) as storage, autocast(self.model.device, self.dtype):
             losses = self.model(batch)
-        if self.cfg.VIS_PERIOD > 0 and self.step % self.cfg.VIS_PERIOD == 0 and launch.is_first():
-            with closing(TensorboardXWriter(self.cfg.OUTPUT_DIR)) as writer:
-                writer.write(storage)
+            if self.cfg.VIS_PERIOD > 0 and self.step % self.cfg.VIS_PERIOD == 0 and launch.is_first():
+                with closing(TensorboardXWriter(self.cfg.OUTPUT_DIR)) as writer:
+                    writer.write()
         self.step += 1
         return losses | {name: value for name, (value, _step) in storage.latest().items()}
