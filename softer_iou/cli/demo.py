@@ -19,19 +19,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from softer_iou.data import generate_scenes
     from softer_iou.detectors.detectron2.config import SHIPPED
+    from softer_iou.files import claim_folder
 
     scenes = args.output / "scenes"
     if (args.output / "config.yaml").exists() and not scenes.is_dir():
         raise UserError(f"{args.output} holds a run that is not the demo's: choose another --output")
-    print(f"Generating {sum(SCENES.values())} scenes in {scenes}", flush=True)
-    generate_scenes(scenes, SCENES)
-    train = [
-        "train",
-        "--config",
-        str(SHIPPED / "demo.yaml"),
-        "--data",
-        str(scenes),
-        "--output",
-        str(args.output),
-    ]
-    return main([*train, "--resume", *args.overrides]) or main(["ablate", str(args.output)])
+    train = ["train", "--config", str(SHIPPED / "demo.yaml"), "--data", str(scenes), "--resume"]
+    with claim_folder(args.output):
+        print(f"Generating {sum(SCENES.values())} scenes in {scenes}", flush=True)
+        generate_scenes(scenes, SCENES)
+        output = str(args.output)
+        return main([*train, "--output", output, *args.overrides]) or main(["ablate", output])

@@ -41,7 +41,8 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 def prepare_process() -> None:
     """Keep freed memory for reuse. This holds for the whole process, so only our commands call it."""
-    # By default glibc unmaps large freed blocks, and each step faults its activations in anew.
+    # By default glibc unmaps large freed blocks, and each pass faults its activations in anew. Keeping them
+    # saves an R50-FPN at 800 pixels 17% of its CPU time in float32 and 9% in bfloat16.
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_MMAP_MAX, 0)

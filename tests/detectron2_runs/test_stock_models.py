@@ -114,6 +114,14 @@ def test_a_registered_dataset_scores_as_its_folder_does(trained_run, registered,
     assert metrics(tmp_path)["AP"] == pytest.approx(metrics(trained_run)["AP"])
 
 
+def test_a_registered_training_set_is_scored_only_on_request(trained_run, registered, tmp_path, capsys):
+    sets = ["MODEL.SOFTER_IOU.DATA", "", "DATASETS.TRAIN", registered, "DATASETS.TEST", registered]
+    assert evaluate(trained_run, tmp_path, *sets) == 2
+    assert f"--split {registered}" in capsys.readouterr().err
+    assert evaluate(trained_run, tmp_path, *sets, "--split", registered) == 0
+    assert metrics(tmp_path)["images"] == 9
+
+
 def test_default_trainer_needs_only_our_config_and_the_heads_name(registered, photo, tmp_path):
     cfg = stock_config("faster")
     add_softer_iou_config(cfg)

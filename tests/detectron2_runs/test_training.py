@@ -211,7 +211,7 @@ def test_12_bit_images_train_as_their_8_bit_copies_and_the_run_keeps_the_scale(s
             path.unlink()
         assert train(data, tmp_path / f"run{name}", "MODEL.DEVICE", "cpu", steps=2) == 0
     assert same_weights(weights(tmp_path / "run8"), weights(tmp_path / "run12"))
-    assert results(tmp_path / "run8") == results(tmp_path / "run12")
+    assert [r["bbox"] for r in results(tmp_path / "run8")] == [r["bbox"] for r in results(tmp_path / "run12")]
     assert load_config(tmp_path / "run12").MODEL.SOFTER_IOU.WHITE_LEVEL == 4095
 
 

@@ -49,6 +49,11 @@ def scoring_sets(cfg: CfgNode, split: str | None = None, fitted: FittedImages | 
         logger.warning("These are the model's training images: their scores say nothing of new ones.")
         fitted = None
     names = [split] if split else _names(cfg.DATASETS.TEST, "TEST")
+    if not split and (both := [name for name in names if name in cfg.DATASETS.TRAIN]):
+        raise UserError(
+            f"{both[0]} is in DATASETS.TRAIN and DATASETS.TEST, and scores on training images say nothing of "
+            f"new ones: name another set, or ask for this one with --split {both[0]}"
+        )
     return [_unseen(registered(name), fitted) for name in names]
 
 

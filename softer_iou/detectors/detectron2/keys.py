@@ -29,7 +29,7 @@ MAIN_ONLY: dict[str, Any] = {
 
 # A name that ends in a dot stands for its whole section.
 HONOURED_BY: dict[str, str] = {
-    "Detectron2's own code": """
+    "Detectron2's own code, or ours where tests hold it to the same result": """
         MODEL.PIXEL_MEAN MODEL.PIXEL_STD MODEL.BACKBONE. MODEL.FPN. MODEL.RESNETS. MODEL.ANCHOR_GENERATOR.
         MODEL.PROPOSAL_GENERATOR. MODEL.RPN. MODEL.ROI_HEADS. MODEL.ROI_BOX_HEAD. MODEL.ROI_BOX_CASCADE_HEAD.
         MODEL.ROI_MASK_HEAD. MODEL.ROI_KEYPOINT_HEAD. MODEL.RETINANET.""",

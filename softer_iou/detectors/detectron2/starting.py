@@ -57,6 +57,8 @@ def starting_model(
             raise UserError("--freeze-detector needs a trained detector: give --weights FILE")
         name_classes(cfg, detector, names, class_map)
         _leave_out_unlabelled(cfg, datasets)
+    elif class_map and detector is None:
+        raise UserError("--class-map renames the classes of a trained detector: give --weights FILE")
     else:
         reused = detector and reusable_names(cfg, detector, names, class_map)
         set_classes(cfg, reused or names, len(names))
