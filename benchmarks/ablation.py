@@ -155,10 +155,11 @@ def real_table(args: argparse.Namespace, folder: Path) -> str:
     from softer_iou.ablation.inputs import Inputs
     from softer_iou.ablation.methods import METHODS, capped
     from softer_iou.ablation.network_pass import run_live
+    from softer_iou.detectors.detectron2.source import DetectorSource
+
     from softer_iou.ablation.report import write_report
     from softer_iou.ablation.study import Options, run_study
     from softer_iou.data import load_dataset
-    from softer_iou.detectors.detectron2.source import DetectorSource
     from softer_iou.evaluation import evaluate
     from softer_iou.evaluation.coco import CocoEvaluator
     from softer_iou.postprocess import Pipeline

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from softer_iou import ops
+    from softer_iou.ablation.fitting import fit_model
     from softer_iou.errors import UserError
     from softer_iou.inference.iou_net import IoUNet
     from softer_iou.inference.predictor import Predictor
@@ -18,6 +19,7 @@ __all__ = [
     "Predictor",
     "UserError",
     "add_softer_iou_config",
+    "fit_model",
     "ops",
     "register_stage",
 ]
@@ -29,6 +31,7 @@ _HOMES = {
     "Predictor": "inference.predictor",
     "UserError": "errors",
     "add_softer_iou_config": "modeling.config",
+    "fit_model": "ablation.fitting",
     "register_stage": "postprocess",
 }
 

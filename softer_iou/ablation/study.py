@@ -1,25 +1,29 @@
-"""The ablation itself: settle everything on the tuning images, then score it on the reporting ones."""
+"""The ablation itself: settle everything on the tuning images, then score it on images that had no say."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from softer_iou.ablation.bench import Bench
-from softer_iou.ablation.findings import Findings, Images, Row, Unavailable
-from softer_iou.ablation.inputs import Inputs
-from softer_iou.ablation.learning import has_learned_on, remover_pipeline
-from softer_iou.ablation.methods import BASELINE, CONFIGURED, METHODS, TUNED, capped, describe_missing
-from softer_iou.ablation.network_pass import run_live
-from softer_iou.ablation.tuning import Tuner
+from softer_iou.ablation.collecting import run_live
+from softer_iou.ablation.labelled import LabelledCandidates
+from softer_iou.ablation.learning.corrector import learn_correctors
+from softer_iou.ablation.learning.remover import remover_pipeline
+from softer_iou.ablation.learning.seen import learned_images
+from softer_iou.ablation.report.findings import Findings, Images, Row, Unavailable
+from softer_iou.ablation.search.choice import Choice, Outcome
+from softer_iou.ablation.search.methods import CONFIGURED, GIVEN, METHODS, NMS, TUNED, capped, lacking
+from softer_iou.ablation.search.selection import select
+from softer_iou.ablation.search.tuning import Tuner
+from softer_iou.ablation.subject import Subject
 from softer_iou.errors import UserError
 from softer_iou.evaluation.bootstrap import paired_change, resample
 from softer_iou.evaluation.coco import METRICS, CocoEvaluator, mean_percent, summarize
 from softer_iou.evaluation.matching import Matches
-from softer_iou.evaluation.uncertainty import MIN_BOXES, EdgeErrors
-from softer_iou.postprocess import Detections, Pipeline
+from softer_iou.evaluation.uncertainty import MIN_BOXES
+from softer_iou.postprocess import Pipeline
 
 logger = logging.getLogger(__name__)
 
@@ -42,117 +46,115 @@ class Options:
         for spec in self.pipelines:
             Pipeline(spec)
 
-
-@dataclass(frozen=True)
-class Choice:
-    """A pipeline with what was fitted for it on the tuning images."""
-
-    uncalibrated: Pipeline
-    pipeline: Pipeline
-    score_threshold: float
-
-    @classmethod
-    def fit(cls, pipeline: Pipeline, bench: Bench) -> "Choice":
-        """Find the threshold with the best F1 and, given enough boxes with σ, calibrate those it outputs.
-
-        The calibration is the last stage, so it changes no vote, box or score.
-        """
-        final = bench.run(pipeline)
-        matches = Matches.of(final, bench.truth, "AP50")
-        edges, calibrated = EdgeErrors.of(final, matches), pipeline
-        if len(edges) >= MIN_BOXES:
-            scale, power = edges.fit()
-            calibrated = Pipeline(f"{pipeline} | calibrate(scale={scale:.4g}, power={power:.3g})")
-        return cls(pipeline, calibrated, matches.best_threshold())
+    def learned_rows(self, cap: int) -> dict[str, Pipeline]:
+        return {f"Learned: {path.parent.name}": remover_pipeline(path, cap) for path in self.removers}
 
 
 @dataclass(frozen=True)
 class Study:
-    """The findings, and the two pipelines that the diagnostics set side by side."""
+    """The findings, and what the baseline and the tuned pipeline give on the `reporting` images."""
 
     findings: Findings
-    baseline: Choice
-    tuned: Choice
+    reporting: LabelledCandidates
+    before: Outcome
+    after: Outcome
 
 
-def run_study(inputs: Inputs, options: Options) -> Study:
-    """Tune, then score every row. Raises UserError for an unusable pipeline."""
-    tuning, reporting, source = inputs.tuning, inputs.reporting, inputs.source
-    cap = max(tuning.truth.cap, reporting.truth.cap)
-    available = source.available if source else reporting.candidates.fields
-    asked = {CONFIGURED: capped(source.pipeline, cap)} if source else {}
-    asked |= {str(Pipeline(spec)): capped(spec, cap) for spec in options.pipelines}
-    for pipeline in asked.values():
-        pipeline.check(available)
-    defaults = {name: capped(spec, cap) for name, spec in METHODS.items()}
-    learned = {f"Learned: {path.parent.name}": remover_pipeline(path, cap) for path in options.removers}
-    defaults |= learned
-    unavailable = [
-        Unavailable(name, str(pipeline), describe_missing(pipeline.needs - available))
-        for name, pipeline in defaults.items()
-        if pipeline.needs - available
+def run_study(
+    subject: Subject, splits: Sequence[LabelledCandidates], options: Options, output: Path
+) -> Study:
+    """Tune, then score every row.
+
+    Args:
+        splits: the tuning and the reporting images, or one split to cross-validate over.
+        output: the folder for the correctors that are learned.
+    """
+    tuning, reporting = splits[0], splits[-1]
+    cap = max(split.truth.cap for split in splits)
+    rows, unavailable = _rows(subject, reporting, options, cap)
+    contenders = [
+        pipeline for pipeline in rows.values() if not learned_images(pipeline, tuning.dataset).any()
     ]
-    for name, pipeline in (defaults | asked).items():
-        if has_learned_on(pipeline, reporting.dataset):
-            unavailable.append(
-                Unavailable(name, str(pipeline), "reporting images that it has not learned on")
-            )
-    rows = {
-        name: pipeline
-        for name, pipeline in defaults.items()
-        if pipeline.needs <= available and (options.refine or "context" not in pipeline.needs)
-    } | asked
-    rows = {
-        name: pipeline for name, pipeline in rows.items() if name not in {row.name for row in unavailable}
-    }
+    correctors = learn_correctors(tuning, subject.learning, output) if subject.can_correct else {}
+    rows |= {name: capped(f"correct({file!r}) | soft_nms", cap) for name, file in correctors.items()}
 
-    logger.info("Tuning for %s on %d images", options.metric, len(tuning.dataset.images))
-    tuner = Tuner(tuning, options.metric, cap, options.budget_ms)
-    baseline = Choice.fit(rows[BASELINE], tuning)
-    fair = {name: p for name, p in rows.items() if not has_learned_on(p, tuning.dataset)}
-    tuned = Choice.fit(tuner.search(list(fair.values()), fair.get(CONFIGURED)), tuning)
-    rows[TUNED] = tuned.pipeline
-    sweeps = tuner.sweeps()
+    _run_live(subject, reporting, rows.values())
+    _run_live(subject, tuning, [rows[name] for name in (GIVEN, CONFIGURED) if name in rows])
 
-    logger.info("Scoring %d pipelines on %d other images", len(rows), len(reporting.dataset.images))
-    matches = Matches.of(reporting.run(tuned.pipeline), reporting.truth, "AP50")
+    logger.info("Tuning for %s on %d images", options.metric, len(tuning))
+    tuner = Tuner(tuning, options.metric, cap, options.budget_ms, [*correctors.values()], len(splits) == 1)
+    has = [GIVEN, NMS] if subject.results else [GIVEN] if GIVEN in rows else [CONFIGURED]
+    baselines = {name: rows[name] for name in has if name in rows and rows[name] in contenders}
+    configured = rows.get(CONFIGURED) if rows.get(CONFIGURED) in contenders else None
+    chosen = select(tuner, tuning, baselines or {NMS: rows[NMS]}, configured, contenders)
+    before, after = (
+        Outcome.of(each, reporting) for each in (chosen.baseline_to_report, chosen.tuned_to_report)
+    )
+
+    logger.info("Scoring %d pipelines on %d images", len(rows) + 1, len(reporting))
+    rows = {chosen.baseline_name: rows[chosen.baseline_name]} | rows | {TUNED: chosen.tuned.pipeline}
     findings = Findings(
         metric=options.metric,
         tuning=_images(tuning),
         reporting=_images(reporting),
+        folds=len(tuner.folds),
         max_detections=cap,
-        network_ms=inputs.network_ms,
+        network_ms=tuning.network_ms,
         budget_ms=options.budget_ms,
+        sweeps=tuner.sweeps(),
         trials=tuner.trials,
-        rows=list(_score(rows, inputs, options.metric)),
+        rows=list(_score(rows, after, reporting, options.metric)),
         unavailable=unavailable,
-        score_threshold=tuned.score_threshold,
-        at_threshold=matches.at_threshold(tuned.score_threshold),
-        sweeps=sweeps,
-        notes=list(_notes(inputs, tuned)),
+        score_threshold=chosen.tuned.score_threshold,
+        at_threshold=after.matches.at_threshold(after.thresholds),
+        notes=list(_notes(subject, splits, chosen.tuned)),
     )
-    return Study(findings, baseline, tuned)
+    return Study(findings, reporting, before, after)
 
 
-def _images(bench: Bench) -> Images:
-    return Images(bench.dataset.split, [image.id for image in bench.dataset.images])
+def _rows(
+    subject: Subject, reporting: LabelledCandidates, options: Options, cap: int
+) -> tuple[dict[str, Pipeline], list[Unavailable]]:
+    """The pipelines that can be scored, by name, and those that cannot. One that was asked for must run."""
+    run, fields = subject.run, reporting.candidates.fields
+    if detector := subject.detector([reporting.dataset]):
+        fields |= detector.fields
+    asked = {str(Pipeline(spec)): capped(spec, cap) for spec in options.pipelines}
+    own = {name: Pipeline(spec) for name, spec in [(GIVEN, run.given), (CONFIGURED, run.configured)] if spec}
+    for pipeline in (*own.values(), *asked.values()):
+        pipeline.check(fields)
+    methods = {name: capped(spec, cap) for name, spec in METHODS.items()}
+    rows, unavailable = {}, []
+    for name, pipeline in (methods | options.learned_rows(cap) | own | asked).items():
+        lacks = lacking(pipeline, fields, reporting)
+        if not lacks and learned_images(pipeline, reporting.dataset).any():
+            lacks = "reporting images that it has not learned on"
+        if lacks:
+            unavailable.append(Unavailable(name, str(pipeline), lacks))
+        elif options.refine or "context" not in pipeline.needs or name not in methods:
+            rows[name] = pipeline
+    return rows, unavailable
 
 
-def _score(rows: dict[str, Pipeline], inputs: Inputs, metric: str) -> Iterator[Row]:
+def _run_live(subject: Subject, split: LabelledCandidates, pipelines: Iterable[Pipeline]) -> None:
+    """Give `split` the results of those pipelines that its stored candidates cannot give."""
+    unsupported = [pipeline for pipeline in pipelines if not split.supports(pipeline)]
+    if unsupported and (detector := subject.detector([split.dataset])):
+        split.live |= run_live(detector, split.dataset, unsupported, subject.run.white_level)
+
+
+def _images(split: LabelledCandidates) -> Images:
+    return Images(split.dataset.split, [image.id for image in split.dataset.images])
+
+
+def _score(
+    rows: dict[str, Pipeline], tuned: Outcome, split: LabelledCandidates, metric: str
+) -> Iterator[Row]:
     """The table's rows; the first of `rows` is the baseline. All are scored on the same bootstrap samples."""
-    bench = inputs.reporting
-    evaluator, count = CocoEvaluator(bench.truth), len(bench.dataset.images)
-    weights = resample(count)
-    live: dict[Pipeline, tuple[Detections, float]] = {}
-    if inputs.source and (unsupported := [p for p in rows.values() if not bench.supports(p)]):
-        live = run_live(inputs.source, bench.dataset, unsupported)
-    baseline = None
+    evaluator, weights, baseline = CocoEvaluator(split.truth), resample(len(split)), None
     for name, pipeline in rows.items():
-        if pipeline in live:
-            final, ms = live[pipeline][0], live[pipeline][1] + bench.head_ms(pipeline)
-        else:
-            final, ms = bench.run(pipeline), bench.latency_ms(pipeline)
-        draws = Matches.of(final, bench.truth, metric).ap(weights)
+        final = tuned.comparable if name == TUNED else split.run(pipeline)
+        draws = Matches.of(final, split.truth, metric).ap(weights)
         if np.isnan(draws[0]):
             raise UserError(f"{metric} counts no object of the reporting images. Choose another --metric.")
         baseline = draws if baseline is None else baseline
@@ -165,20 +167,20 @@ def _score(rows: dict[str, Pipeline], inputs: Inputs, metric: str) -> Iterator[R
             ap_by_iou=[mean_percent(at_iou[..., 0]) for at_iou in precision],
             change=change,
             interval=interval,
-            boxes_per_image=len(final) / count,
-            ms_per_image=ms,
+            boxes_per_image=len(final) / len(split),
+            ms_per_image=split.latency_ms(pipeline),
         )
 
 
-def _notes(inputs: Inputs, tuned: Choice) -> Iterator[str]:
-    if not len(inputs.reporting.candidates):
+def _notes(subject: Subject, splits: Sequence[LabelledCandidates], tuned: Choice) -> Iterator[str]:
+    if not len(splits[-1].candidates):
         yield "The detector found nothing in the reporting images, so every row scores 0."
-    elif inputs.source is None and inputs.reporting.looks_suppressed():
+    elif not subject.can_correct and splits[-1].looks_suppressed():
         yield (
             "These boxes look already suppressed: almost none overlaps another of its class by more than IoU "
-            "0.75. Little is left to compare; export them again with the detector's own NMS turned off."
+            "0.75. Export them with the detector's own NMS turned off, or try `softer-iou fit --detections`."
         )
-    if (fewest := min(inputs.tuning.truth.num_images, inputs.reporting.truth.num_images)) < _FEW_IMAGES:
-        yield f"With only {fewest} images on one side, the tuning and the intervals are rough guides."
-    if "box_std" in inputs.tuning.candidates.fields and tuned.pipeline == tuned.uncalibrated:
+    if (fewest := min(map(len, splits))) < _FEW_IMAGES:
+        yield f"With only {fewest} images, the intervals are wide, and only a large gain can be seen."
+    if "box_std" in splits[0].candidates.fields and tuned.pipeline == tuned.uncalibrated:
         yield f"σ is not calibrated: that takes {MIN_BOXES} correct detections on the tuning images."

@@ -16,6 +16,7 @@ from softer_iou.errors import UserError, printable
 
 COMMANDS = {
     "demo": "train a small detector on generated scenes and compare post-processors",
+    "fit": "improve any detector on your data: learn, tune and report",
     "train": "train or evaluate a detector",
     "ablate": "compare and tune post-processors from one pass of the network",
     "learn-nms": "train a network that takes the place of NMS",

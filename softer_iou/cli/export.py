@@ -14,6 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from softer_iou.detectors.fit_record import fit_folder
+    from softer_iou.errors import UserError
+
+    if fit_folder(args.run):
+        raise UserError(f"{args.run} is not a run of a Detectron2 model, and only those can be exported.")
+
     from softer_iou.inference.export import export_onnx
     from softer_iou.inference.predictor import Predictor
     from softer_iou.postprocess import load_plugin

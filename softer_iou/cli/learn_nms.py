@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from softer_iou.cli.sources import add_source_arguments, check_source, has_model, home, open_detector
+from softer_iou.cli.sources import add_source_arguments, check_source, home, read_source
 from softer_iou.errors import UserError
 
 
@@ -28,33 +28,17 @@ def run(args: argparse.Namespace) -> None:
     if args.max_images < 1 or (args.steps is not None and args.steps < 1):
         raise UserError("--steps and --max-images must be at least 1.")
 
-    from softer_iou.ablation.bench import Bench
-    from softer_iou.ablation.learning import check_remover, learn, learning_images
-    from softer_iou.ablation.network_pass import collect
-    from softer_iou.ablation.splits import splits_for_file
-    from softer_iou.data import list_splits, load_dataset
-    from softer_iou.evaluation.results import read_candidates
-    from softer_iou.postprocess import load_plugin
+    from softer_iou.ablation.learning.remover import check_remover, learn_remover
+    from softer_iou.ablation.subject import open_subject
+    from softer_iou.data.policy import remover_images
+    from softer_iou.files import claim_folder
 
-    for file in args.plugin:
-        load_plugin(file)
-    if not has_model(args):
-        source, candidates = None, read_candidates(args.detections)
-        datasets = splits_for_file(args.data, args.tune_split, args.split, candidates)
-    else:
-        source, datasets = open_detector(args)
     # The detector is over-confident on its training images, but their number outweighs that.
-    name = args.learn_split or (
-        "train" if not args.detections and "train" in list_splits(args.data) else None
-    )
-    pool = load_dataset(args.data, name, need_images=bool(source)) if name else None
-    parts = learning_images(datasets, pool, args.max_images)
+    subject = open_subject(read_source(args, args.learn_split), learn=not args.detections)
+    datasets = remover_images(subject.plan, args.max_images)
     wanted = {"box_std", "pred_iou", *["features"] * (args.method == "relation")} - set(args.without)
-    inputs = tuple(sorted(wanted & (source.available if source else candidates.detections.fields)))
-    if source:
-        parts = [part.with_classes(source.class_names) for part in parts]
-        candidates = collect(source, parts, home(args) / "learned" / "candidates.npz", "features" in inputs)
-
-    learning, checking = (Bench(candidates, part) for part in parts)
-    learn(args.method, learning, inputs, args.steps).save(path)
+    with claim_folder(path.parent):
+        learning, checking = subject.label(datasets, home(args) / "learned", "features" in wanted)
+        inputs = tuple(sorted(wanted & learning.candidates.fields))
+        learn_remover(args.method, learning, inputs, args.steps).save(path)
     print(check_remover(path, checking))

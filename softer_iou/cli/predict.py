@@ -11,6 +11,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("run", type=Path, metavar="RUN", help="a run's folder, or a config such as best.yaml")
     add("images", type=Path, nargs="+", metavar="IMAGES", help="images, videos and folders of them")
     add("--output", type=Path, metavar="DIR", help="an empty folder (default: a new one, runs/predictions)")
+    add(
+        "--detections", type=Path, metavar="FILE", help="another detector's boxes in these images, to improve"
+    )
+    add(
+        "--class-map",
+        metavar="MAP",
+        help="with --detections, its names to the run's: couch=sofa,... or a file",
+    )
     add("--pipeline", metavar="SPEC", help="in place of the run's post-processing")
     add("--threshold", type=float, metavar="SCORE", help="in place of the run's lowest score")
     add("--no-pictures", action="store_true", help="write only the JSON")
@@ -18,9 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from softer_iou.data.class_map import read_class_map
     from softer_iou.inference.media import RESULTS, find_files, fresh_folder, predict_files
     from softer_iou.inference.predictor import Predictor
-    from softer_iou.postprocess import load_plugin
+    from softer_iou.inference.stored_boxes import improve_stored
+    from softer_iou.postprocess import Pipeline, load_plugin
     from softer_iou.training.hardware import prepare_process
 
     for plugin in args.plugin:
@@ -28,9 +38,20 @@ def run(args: argparse.Namespace) -> None:
     prepare_process()
     with fresh_folder(args.output, Path("runs/predictions")) as output:
         files = find_files(args.images)
-        predictor = Predictor(args.run, args.pipeline, args.threshold)
-        failed = predict_files(predictor, files, output, pictures=not args.no_pictures)
-    print(f"Scores from {predictor.score_threshold:.3g}, after: {predictor.pipeline}")
+        predictor, improve = Predictor(args.run, args.pipeline, args.threshold), None
+        if args.detections:
+            if (opened := predictor.run).detector and not args.pipeline:
+                predictor.pipeline = Pipeline(opened.for_other_boxes or opened.untuned_for_other_boxes())
+                predictor.score_threshold = (
+                    opened.score_threshold if args.threshold is None else args.threshold
+                )
+            improve = improve_stored(predictor, args.detections, files, read_class_map(args.class_map))
+        elif args.class_map or predictor.run.detector is None:
+            raise UserError(
+                "--class-map, and a run that was fitted to a results file, need --detections FILE."
+            )
+        failed = predict_files(predictor, files, output, not args.no_pictures, improve)
+    print(printable(f"Scores from {predictor.score_threshold:.3g}, after: {predictor.pipeline}"))
     print(printable(f"{len(files) - len(failed)} of {len(files)} files: {output / RESULTS}"))
     if failed:
         raise UserError(f"{len(failed)} of the files were not processed in full, such as {failed[0]}")

@@ -5,7 +5,8 @@ from functools import partial
 from pathlib import Path
 
 from softer_iou.cli import run_or_exit
-from softer_iou.errors import UserError
+from softer_iou.cli.ablate import show
+from softer_iou.errors import UserError, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,10 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plugin", action="append", default=[], metavar="FILE", help="import your stages or datasets")
     add("--num-gpus", type=int, default=1, metavar="N", help="processes on this machine")
     add("overrides", nargs="*", metavar="KEY VALUE", help="config settings")
+    parser.set_defaults(score=True)  # `fit` leaves the scoring to its ablation
 
 
 def run(args: argparse.Namespace) -> int:
     from softer_iou.data.class_map import read_class_map
+    from softer_iou.data.run_record import tuning_of
     from softer_iou.detectors.detectron2 import jobs, run_folder
     from softer_iou.detectors.detectron2.config import find_config, load_config
     from softer_iou.postprocess import load_plugin
@@ -64,9 +67,26 @@ def run(args: argparse.Namespace) -> int:
     if args.eval_only:
         named = "MODEL.WEIGHTS" in overrides and not args.resume
         weights = cfg.MODEL.WEIGHTS if named else run_folder.trained_weights(config, cfg, args.resume)
-        job = partial(jobs.evaluate_only, cfg, weights, args.split, class_map)
+        is_tuned = cfg.MODEL.SOFTER_IOU.TUNED_ON and not args.pipeline
+        tuned_on, reported_on = tuning_of(config.parent) if is_tuned else (None, None)
+        split = args.split or (None if args.data else reported_on)
+        job = partial(jobs.evaluate_only, cfg, weights, split, class_map, tuned_on)
     else:
-        job = partial(jobs.train, cfg, args.resume, args.split, class_map)
+        job = partial(jobs.train, cfg, args.resume, args.split, class_map, args.score)
     prepare_process()
-    launch.run_in_group(cfg.MODEL.DEVICE, job)
+    is_first = launch.run_in_group(cfg.MODEL.DEVICE, job) is not None
+    if is_first and cfg.MODEL.SOFTER_IOU.FREEZE_DETECTOR and not args.eval_only:
+        _tune(Path(cfg.OUTPUT_DIR), bool(cfg.MODEL.SOFTER_IOU.DATA))
     return 0
+
+
+def _tune(folder: Path, has_data: bool) -> None:
+    """End a frozen run by tuning, so that it keeps the detector's own NMS unless the heads beat that."""
+    from softer_iou.ablation.job import ablate
+    from softer_iou.ablation.study import Options
+    from softer_iou.ablation.subject import Source
+
+    if has_data:
+        show(ablate(Source(folder), Options(refine=False), folder / "ablation"), folder / "ablation")
+    else:
+        print(printable(f"Tuning needs a dataset's path: softer-iou ablate {folder} --data PATH"))

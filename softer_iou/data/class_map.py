@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from softer_iou.errors import UserError
 from softer_iou.files import load_yaml
@@ -22,7 +23,7 @@ _NEARLY_EQUAL = 0.9  # difflib's ratio, from which two names are taken for spell
 _MOST_LISTED = 20
 
 
-def read_class_map(value: str | Path | Mapping[object, object] | None) -> dict[str, str]:
+def read_class_map(value: str | Path | Mapping[Any, Any] | None) -> dict[str, str]:
     """The dataset's class name for each of the detector's that `--class-map` gives.
 
     Args:

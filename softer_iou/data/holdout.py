@@ -91,6 +91,12 @@ def divide(dataset: Dataset) -> tuple[Dataset, Dataset]:
     return replace(train, split="train"), replace(val, split="val")
 
 
+def halve(dataset: Dataset) -> tuple[Dataset, Dataset]:
+    """Two halves with no picture in common, the same on every run."""
+    in_first = folds(dataset, 2) == 0
+    return select(dataset, in_first), select(dataset, ~in_first)
+
+
 def folds(dataset: Dataset, count: int = 5) -> np.ndarray:
     """Each image's fold for cross-validation, from 0 to `count` - 1, the same on every run and machine.
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from softer_iou.data.fresh_splits import FreshSplits
-from softer_iou.data.holdout import HELD_OUT_SPLITS, divide, folds, has_objects, holds_all, select
+from softer_iou.data.holdout import HELD_OUT_SPLITS, divide, folds, halve, has_objects, holds_all, select
 from softer_iou.data.identity import FittedImages, are_among
 from softer_iou.data.loading import DatasetFolder
 from softer_iou.data.records import Dataset
@@ -27,6 +27,7 @@ __all__ = [
     "plan_splits",
     "record_splits",
     "recorded_images",
+    "remover_images",
     "run_of",
     "scoring_split",
 ]
@@ -163,6 +164,23 @@ def plan_splits(
                 "Give more images, or name other splits with --tune-split and --split."
             )
     return Plan(learning, tuning, reporting)
+
+
+def remover_images(plan: Plan, most: int) -> list[Dataset]:
+    """The images for a duplicate remover to learn on, and those to check it on.
+
+    Every fourth tuning image is for checking. Learning takes at most `most` evenly spaced images of `train`,
+    or else of the other tuning images. Half of a lone split is then left for an ablation to report on.
+    """
+    tuning = plan.tuning if plan.train or plan.reporting else halve(plan.tuning)[0]
+    is_checked = folds(tuning, 4) == 0
+    pool = plan.train or select(tuning, ~is_checked)
+    if not has_objects(pool):
+        raise UserError(
+            f"No image of {pool.split!r} is left to learn on: all are kept to check or report on."
+        )
+    count = min(most, len(pool.images))
+    return [pool.subset(i * len(pool.images) // count for i in range(count)), select(tuning, is_checked)]
 
 
 def _without(dataset: Dataset, *others: Dataset | None) -> Dataset:

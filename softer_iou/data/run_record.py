@@ -56,6 +56,13 @@ def recorded_images(run_folder: str | Path) -> dict[str, FittedImages]:
         raise UserError(f"{path} is not a usable record of a run's images: {error}") from error
 
 
+def tuning_of(ablation_folder: Path) -> tuple[FittedImages | None, str | None]:
+    """The pictures that the folder's `best.yaml` was tuned on, and the split that it was reported on."""
+    tuned_on = recorded_images(ablation_folder).get("tuning")
+    parts = json.loads((ablation_folder / RECORD).read_bytes())["parts"] if tuned_on else {}
+    return tuned_on, parts.get("reporting", {}).get("split")
+
+
 def fitted_images(run_folder: str | Path, data: str | Path | None = None) -> FittedImages | None:
     """The pictures that the run's weights learned on, or None if that cannot be known.
 

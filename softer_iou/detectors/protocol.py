@@ -7,7 +7,7 @@ Terms:
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -97,7 +97,7 @@ class MapSource(Protocol):
 def detect(
     detector: Detector, records: Sequence[ImageRecord], white_level: int = FULL_RANGE
 ) -> Iterator[Output]:
-    """Each image's output, in order, with a progress bar. Images are decoded ahead, in threads.
+    """Each image's output, in order, with `image_wh`, under a progress bar. Threads decode ahead.
 
     `white_level` is the value of a 16-bit image that becomes white.
     """
@@ -108,8 +108,14 @@ def detect(
     with progress_bar() as bar:
         task = bar.add_task("detecting", total=len(records), note="")
         for image in prefetch(load, records, _DECODING_THREADS):
-            yield from detector([image])
+            [output] = detector([image])
+            yield replace(output, candidates=with_image_size(output.candidates, image.wh))
             bar.advance(task)
+
+
+def with_image_size(detections: Detections, wh: tuple[float, float]) -> Detections:
+    """One image's `detections` with its size as `image_wh`, which the stage `correct` reads."""
+    return detections.replace(image_wh=torch.tensor([wh], dtype=torch.float32).expand(len(detections), 2))
 
 
 def clock(device: torch.device) -> float:

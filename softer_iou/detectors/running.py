@@ -6,7 +6,6 @@ from typing import TypeVar
 from softer_iou.data import Dataset
 from softer_iou.data.images import FULL_RANGE
 from softer_iou.detectors.protocol import Detector, Output, detect
-from softer_iou.postprocess import Detections
 from softer_iou.training import launch
 
 T = TypeVar("T")
@@ -23,8 +22,3 @@ def map_images(
     outputs = detect(detector, dataset.images[launch.rank() :: processes], white_level)
     shares = launch.gather([function(output) for output in outputs])
     return [shares[i % processes][i // processes] for i in range(len(dataset.images))]
-
-
-def join_images(per_image: list[Detections]) -> Detections:
-    """One container in which `images` is each part's place in the list."""
-    return Detections.cat([part.replace(images=part.images + index) for index, part in enumerate(per_image)])

@@ -165,7 +165,7 @@ class Matches:
         cut = cuts[f1[cuts].argmax()]
         return float(scores[cut : cut + 2].mean())
 
-    def at_threshold(self, threshold: float) -> dict[str, float]:
+    def at_threshold(self, threshold: float | np.ndarray) -> dict[str, float]:
         """Precision, recall and F1, from 0 to 100, of the detections that score above `threshold`."""
         kept = self.objects[0, self.ranked.scores > threshold]
         hits, made, wanted = int((kept >= 0).sum()), int((kept != IGNORED).sum()), int(self.wanted.sum())
@@ -175,7 +175,7 @@ class Matches:
             "f1": 200 * hits / max(made + wanted, 1),
         }
 
-    def net_hits(self, threshold: float) -> np.ndarray:
+    def net_hits(self, threshold: float | np.ndarray) -> np.ndarray:
         """For each image, hits minus false detections above `threshold`, averaged over IoU thresholds."""
         net = ((self.objects >= 0).astype(np.int8) - (self.objects == FALSE)).mean(axis=0)
         return np.bincount(self.ranked.images, net * (self.ranked.scores > threshold), self.truth.num_images)

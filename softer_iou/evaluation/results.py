@@ -93,11 +93,6 @@ def _open_folder(folder: Path) -> Results:
     return Results(folder, read_save_txt(files, inner), "fractions")
 
 
-def read_candidates(path: Path) -> Candidates:
-    """The boxes of a results file under its own ids."""
-    return open_results(path).candidates
-
-
 def write_results(path: str | Path, detections: Detections, dataset: Dataset) -> None:
     """Write `detections` under the dataset's own image and category ids, unrounded.
 

@@ -25,7 +25,9 @@ class EdgeErrors:
     std: np.ndarray  # (n, 4)
 
     @classmethod
-    def of(cls, detections: Detections, matches: Matches, min_score: float = -np.inf) -> "EdgeErrors":
+    def of(
+        cls, detections: Detections, matches: Matches, min_score: float | np.ndarray = -np.inf
+    ) -> "EdgeErrors":
         """Gather them from `detections`, given their matches under AP or AP50. Empty without σ."""
         if detections.box_std is None:
             return cls(np.empty((0, 4)), np.empty((0, 4)))

@@ -6,6 +6,7 @@ import logging
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -20,6 +21,8 @@ from softer_iou.errors import UserError
 from softer_iou.files import atomic_write
 from softer_iou.inference.predictor import Predictor
 from softer_iou.modeling.config import class_head
+from softer_iou.postprocess import Pipeline, Step
+from softer_iou.postprocess.learned.correction import correct, load_corrector
 
 logger = logging.getLogger(__name__)
 
@@ -30,17 +33,21 @@ _TOLERANCES = {"boxes": 0.05, "box_std": 0.05, "next_boxes": 0.05, "next_std": 0
 
 
 class _Graph(nn.Module):
-    """(resized RGB image, original height and width) -> the candidates' fields."""
+    """(resized RGB image, original height and width) -> the candidates' fields.
 
-    def __init__(self, detector: Detectron2Detector) -> None:
+    A `correction` step runs inside, so that the file needs no other beside it.
+    """
+
+    def __init__(self, detector: Detectron2Detector, correction: Step | None) -> None:
         super().__init__()
-        self.model, self.detector = detector.model, detector
-        self.fields = [
-            "boxes",
-            "scores",
-            "classes",
-            *sorted(detector.heads.available - {"context", "features"}),
-        ]
+        self.model, self.detector, self.correction = detector.model, detector, correction
+        optional = detector.with_branch().fields - {"context", "features"}
+        if correction:
+            self.corrector, optional = (
+                load_corrector(correction.setting("weights")),
+                correction.stage.provides,
+            )
+        self.fields = ["boxes", "scores", "classes", *sorted(optional), *["class_scores"] * bool(correction)]
 
     def forward(self, image: Tensor, original_size: Tensor) -> tuple[Tensor, ...]:
         channels = image.permute(2, 0, 1).float()
@@ -50,7 +57,11 @@ class _Graph(nn.Module):
         )
         if (branch := self.detector.heads.iou_branch) is not None:
             output = judge(branch, output)
-        return tuple(getattr(output.candidates, name) for name in self.fields)
+        candidates = output.candidates
+        if self.correction:
+            sizes = torch.zeros_like(candidates.boxes[:, :2]) + original_size.flip(0)
+            candidates = correct(candidates.replace(image_wh=sizes), **self.correction.settings)
+        return tuple(getattr(candidates, name) for name in self.fields)
 
 
 def export_onnx(predictor: Predictor, path: Path, samples: list[Path]) -> None:
@@ -66,11 +77,15 @@ def export_onnx(predictor: Predictor, path: Path, samples: list[Path]) -> None:
         raise UserError("export needs two more packages: pip install onnx onnxruntime")
     import onnx
 
-    cfg = predictor.detector.cfg.clone()
+    cfg = cast(Detectron2Detector, predictor.run.detectron2).cfg.clone()
     cfg.MODEL.DEVICE, cfg.MODEL.PROPOSAL_GENERATOR.NAME = "cpu", "RPN"  # the stock one has ONNX's own NMS
     cfg.MODEL.SOFTER_IOU.FAST_CONV, cfg.MODEL.SOFTER_IOU.PRECISION = False, "float32"
     cfg.MODEL.SOFTER_IOU.PIPELINE = "nms"  # the graph ends before it
-    graph = _Graph(Detectron2Detector.load(cfg, cfg.MODEL.WEIGHTS, predictor.class_names)).eval()
+    steps = list(predictor.pipeline.steps)
+    correction = steps.pop(0) if steps and steps[0].stage.name == "correct" else None
+    if any(step.stage.name == "correct" for step in steps):
+        raise UserError("`correct` goes into the exported network, so it must be the pipeline's first stage")
+    graph = _Graph(Detectron2Detector.load(cfg, cfg.MODEL.WEIGHTS, predictor.class_names), correction).eval()
     if not samples and (data := cfg.MODEL.SOFTER_IOU.DATA) and Path(data).exists():
         samples = [image.path for image in load_dataset(data, list_splits(data)[-1]).images[:2]]
     images = _test_images(samples)
@@ -86,7 +101,7 @@ def export_onnx(predictor: Predictor, path: Path, samples: list[Path]) -> None:
     about = {
         "version": FORMAT_VERSION,
         "class_names": predictor.class_names,
-        "pipeline": str(predictor.pipeline),
+        "pipeline": str(Pipeline(steps)),
         "score_threshold": predictor.score_threshold,
         "short_edge": cfg.INPUT.MIN_SIZE_TEST,
         "max_size": cfg.INPUT.MAX_SIZE_TEST,

@@ -1,7 +1,7 @@
 """Running a predictor over image files, folders and video, into pictures and one results file."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from softer_iou.data.folders import Folders
-from softer_iou.data.images import FULL_RANGE, IMAGE_SUFFIXES, ImageError, count_pages, read_image
+from softer_iou.data.images import IMAGE_SUFFIXES, ImageError, count_pages, read_image
 from softer_iou.errors import UserError
 from softer_iou.evaluation.results import result_entries, results_writer
 from softer_iou.files import FolderInUse, claim_folder, is_empty
 from softer_iou.inference.album import Album, Names, was_drawn
 from softer_iou.inference.drawing import draw_detections
 from softer_iou.inference.video import VIDEO_SUFFIXES, read_frames
+from softer_iou.postprocess import Detections
 from softer_iou.progress import progress_bar
 
 if TYPE_CHECKING:
@@ -70,27 +71,27 @@ def predict_files(
     files: Sequence[Path],
     output: Path,
     pictures: bool = True,
-    white_level: int = FULL_RANGE,
+    improve: Callable[[np.ndarray, Path], Detections] | None = None,
 ) -> list[Path]:
     """Write `RESULTS`, and a picture or video for each file, to `output`.
 
     What was found before a file failed, or before the work was stopped, is kept.
 
     Args:
-        white_level: The value of a 16-bit image that the model knows as white.
+        improve: In the predictor's place, a function from a file's pixels and path to its detections.
 
     Returns:
         The files that were not read to their end, or whose picture could not be written.
     """
-    failed, names, crash = [], Names(), None
+    failed, names, crash, classes = [], Names(), None, predictor.class_names
     with results_writer(output / RESULTS) as write, progress_bar() as bar:
         task = bar.add_task("predicting", total=len(files), note="")
         for index, file in enumerate(files):
             name = names.take(file.stem)
             try:
                 with Album(file, output, name, names) as album:
-                    for frame, rgb in _frames(file, white_level):
-                        found, classes = predictor(rgb), predictor.class_names
+                    for frame, rgb in _frames(file, predictor.run.white_level):
+                        found = improve(rgb, file) if improve else predictor(rgb)
                         keys = _keys(file, name, frame)
                         entries = result_entries(found, [keys["image_id"]], range(len(classes)), classes)
                         write(entry | keys for entry in entries)

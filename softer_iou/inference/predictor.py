@@ -1,58 +1,52 @@
 """Detection on new images."""
 
-import logging
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import overload
 
 import numpy as np
+import torch
 
 from softer_iou.data import read_image
+from softer_iou.data.class_map import pair_names
 from softer_iou.detectors import InputImage
-from softer_iou.detectors.detectron2.config import find_config, load_config
-from softer_iou.detectors.detectron2.detector import Detectron2Detector
-from softer_iou.detectors.detectron2.run_folder import trained_weights
-from softer_iou.postprocess import Detections, Pipeline
-from softer_iou.postprocess.learned.remover import NETWORKS
-from softer_iou.postprocess.parser import Step, parse
-
-logger = logging.getLogger(__name__)
+from softer_iou.detectors.module import FrozenModel
+from softer_iou.detectors.opening import open_run, tuned_settings
+from softer_iou.detectors.protocol import with_image_size
+from softer_iou.errors import UserError
+from softer_iou.postprocess import Context, Detections, Pipeline
 
 Image = str | os.PathLike[str] | np.ndarray
 
 
-def open_run(run: str | os.PathLike[str], device: str) -> Detectron2Detector:
-    """The model of a run's folder or of a config file."""
-    config = find_config(Path(run))
-    cfg = load_config(config, ["MODEL.DEVICE", device])
-    return Detectron2Detector.load(cfg, trained_weights(config, cfg))
-
-
-def as_rgb(image: object) -> InputImage:
+def as_input(image: object, white_level: int) -> InputImage:
     """Read a path, or check an array."""
-    return InputImage(read_image(Path(image)) if isinstance(image, str | os.PathLike) else np.asarray(image))
+    if isinstance(image, str | os.PathLike):
+        return InputImage(read_image(Path(image), white_level=white_level), Path(image))
+    return InputImage(np.asarray(image))
 
 
-def _with_own_removers(pipeline: str, tuned_in: Path, run: Path) -> str:
-    """`pipeline` for a run that may have been moved or copied from `tuned_in`, with its learned removers."""
-    learned, steps = tuned_in / "learned", []
-    for step in parse(pipeline):
-        if step.stage.name in NETWORKS and (file := Path(step.settings["weights"])).is_relative_to(learned):
-            own = run.resolve() / file.relative_to(tuned_in)
-            step = Step(step.stage, step.settings | {"weights": str(own)})
-        steps.append(step)
-    return " | ".join(map(str, steps))
+def check_given(detections: Detections, pipeline: Pipeline) -> None:
+    """Raise UserError unless `detections`, from another detector, are of one image and suit `pipeline`."""
+    if not isinstance(detections, Detections):
+        raise UserError(f"give Detections(boxes, scores, classes), not {type(detections).__name__}")
+    if len(detections.images.unique()) > 1:
+        raise UserError("these detections are of several images: give each image with its own rows")
+    if pipeline.needs_probabilities and bool((detections.scores < 0).any()):
+        raise UserError(f"some scores are negative, and '{pipeline}' multiplies them: apply a sigmoid first")
 
 
 class Predictor:
-    """A trained run, ready for images.
+    """A trained or fitted run, ready for images.
 
     Args:
-        run: a run's folder, or a config file such as `best.yaml`. A folder's `ablation/best.yaml` supplies
+        run: a run's folder, or a config file such as `best.yaml`. The folder's `ablation/best.yaml` supplies
             the pipeline, the calibration of σ and the score threshold, if it was tuned on these weights.
         pipeline, score_threshold: in place of the run's.
         device: "cpu" or "cuda"; by default CUDA where the machine has it.
+        model: for a run that was fitted to a `ModuleDetector`, that detector.
 
     Attributes:
         class_names: what `Detections.classes` index.
@@ -64,22 +58,21 @@ class Predictor:
         pipeline: str | None = None,
         score_threshold: float | None = None,
         device: str = "auto",
+        model: FrozenModel | None = None,
     ) -> None:
-        self.detector = open_run(run, device)
-        self.class_names = self.detector.class_names
-        chosen = str(self.detector.heads.pipeline)
-        threshold = self.detector.cfg.MODEL.SOFTER_IOU.SCORE_THRESHOLD
-        if pipeline is None and (best := Path(run, "ablation", "best.yaml")).is_file():
-            tuned = load_config(best).MODEL
-            if self.detector.weights_digest == tuned.SOFTER_IOU.TUNED_ON:
-                chosen = _with_own_removers(tuned.SOFTER_IOU.PIPELINE, Path(tuned.WEIGHTS).parent, Path(run))
-                threshold = tuned.SOFTER_IOU.SCORE_THRESHOLD
-            else:
-                logger.warning("%s was tuned on other weights and is not used: run `ablate` again.", best)
-        self.pipeline = Pipeline(pipeline or chosen)
-        self.pipeline.check(self.detector.heads.available)
-        self.detector.heads.keep_features = "features" in self.pipeline.needs
+        if score_threshold is not None and math.isnan(score_threshold):
+            raise UserError("the score threshold must be a number, not nan")
+        self.run = open_run(Path(run), device, model)
+        self.class_names = self.run.class_names
+        spec, threshold = (
+            (pipeline, self.run.score_threshold) if pipeline else tuned_settings(Path(run), self.run)
+        )
+        self.pipeline = Pipeline(spec)
         self.score_threshold = threshold if score_threshold is None else score_threshold
+        if self.run.detector:
+            self.pipeline.check(self.run.detector.fields | {"image_wh"})
+        if self.run.detectron2:
+            self.run.detectron2.heads.keep_features = "features" in self.pipeline.needs
 
     @overload
     def __call__(self, images: Image) -> Detections: ...
@@ -96,7 +89,52 @@ class Predictor:
             return [self._detect(image) for image in images]
         return self._detect(images)
 
+    def improve(
+        self, detections: Detections, width: float, height: float, class_names: Sequence[str] | None = None
+    ) -> Detections:
+        """Apply a run that was fitted to a results file to that detector's boxes in one more image.
+
+        Args:
+            detections: in the pixels of an image of that `width` and `height`.
+            class_names: what their `classes` index. Without it they are the category ids of the fitted file
+                or, if that named its classes, positions in this predictor's `class_names`.
+
+        Returns:
+            As a call does. Boxes of classes that the dataset did not have are left out.
+        """
+        if self.run.detector is not None:
+            raise UserError("this run has a detector of its own: give other boxes to IoUNet")
+        check_given(detections, self.pipeline)
+        given, by_id = detections.to("cpu"), all(key.lstrip("-").isdecimal() for key in self.run.class_map)
+        ids, places = given.classes.unique(return_inverse=True)
+        names = self.class_names if class_names is None else class_names
+        if class_names is None and by_id:
+            labels = [str(index) for index in ids.tolist()]
+        elif len(ids) and not 0 <= ids[0] <= ids[-1] < len(names):
+            raise UserError(
+                f"a class is not among the {len(names)} class names: give the detector's as class_names"
+            )
+        else:
+            labels = [names[index] for index in ids.tolist()]
+        own = pair_names(
+            labels, self.class_names, {} if names is self.class_names and not by_id else self.run.class_map
+        )
+        classes = torch.tensor(own, dtype=torch.int64)[places]
+        return self.finish(given.replace(classes=classes)[classes >= 0], (width, height))
+
+    def finish(
+        self, candidates: Detections, wh: tuple[float, float], context: Context | None = None
+    ) -> Detections:
+        """The pipeline and the threshold, on one image's candidates with this predictor's classes."""
+        final = self.pipeline(with_image_size(candidates, wh), context)
+        return final[final.scores >= self.score_threshold].replace(voters=None, image_wh=None).to("cpu")
+
     def _detect(self, image: object) -> Detections:
-        seen = self.detector.with_branch()([as_rgb(image)])[0]
-        final = self.pipeline(seen.candidates, seen.context)
-        return final[final.scores >= self.score_threshold].replace(voters=None).to("cpu")
+        if self.run.detector is None:
+            raise UserError(
+                "this run was fitted to a results file, and cannot detect by itself: give that detector's "
+                "boxes with --detections, or to `improve`"
+            )
+        given = as_input(image, self.run.white_level)
+        [output] = self.run.detector([given])
+        return self.finish(output.candidates, given.wh, output.context)

@@ -39,6 +39,7 @@ def add_softer_iou_config(cfg: CfgNode) -> None:
             },
             # The rest is read by our commands only.
             "DATA": "",  # the dataset's path, in place of DATASETS
+            "SPLITS": {"TRAIN": "", "TUNE": "", "REPORT": ""},  # of DATA; empty is train, val and test
             "CLASS_NAMES": [],  # the model's classes in its own order, and then any that it lacks
             "RENAMED_FROM": [],  # the checkpoint's own names, where CLASS_NAMES replaces them
             "WHITE_LEVEL": FULL_RANGE,  # the value of a 16-bit image that becomes white

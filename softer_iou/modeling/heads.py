@@ -52,7 +52,7 @@ class WithPipeline(_StockModule):
     ) -> None:
         super().__init__(**kwargs)
         self.iou_branch, self.pipeline = iou_branch, Pipeline(pipeline)
-        self.available = self.own_fields().union(iou_branch.fields if iou_branch else ())
+        self.available = self.own_fields().union(iou_branch.fields if iou_branch else (), ["image_wh"])
         self.keep_features = "features" in self.pipeline.needs
         self.pipeline.check(self.available)
         kept = torch.tensor([index not in left_out for index in range(self.num_classes)])
@@ -73,9 +73,9 @@ class WithPipeline(_StockModule):
 
     def finish(self, candidates: Detections, features: Features, image_sizes: ImageSizes) -> list[Instances]:
         """Run the IoU branch and the pipeline in input pixels, as a model does in anyone's own evaluation."""
-        context = None
+        wh, context = wh_tensor(image_sizes, candidates.boxes.device), None
+        candidates = candidates.replace(image_wh=wh[candidates.images])
         if self.iou_branch is not None:
-            wh = wh_tensor(image_sizes, candidates.boxes.device)
             context = BranchContext(self.iou_branch, FeatureMaps(features, wh, wh))
             candidates = context.describe(candidates)
         return to_instances(self.pipeline(candidates, context), image_sizes)

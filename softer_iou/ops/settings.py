@@ -26,7 +26,7 @@ _RULES: dict[str, _Rule] = {
     "method": (METHODS.__contains__, f"one of {', '.join(METHODS)}"),
     "overlap": (OVERLAPS.__contains__, f"one of {', '.join(OVERLAPS)}"),
     "b": (lambda value: 0.01 <= value <= 1e30, "0.01 or more, and finite"),
-    **dict.fromkeys(["iou_threshold", "vote_threshold", "weight", "strength"], _FRACTION),
+    **dict.fromkeys(["iou_threshold", "vote_threshold", "weight", "score_weight", "strength"], _FRACTION),
     **dict.fromkeys(["sigma", "sigma_t", "c", "scale"], _POSITIVE),
     **dict.fromkeys(["min_score", "iou_power", "score_power", "power", "step_size"], _NOT_NEGATIVE),
     **dict.fromkeys(["max_output", "k", "top", "steps"], _COUNT),

@@ -55,10 +55,18 @@ def run_in_group(device: str, job: Callable[[], T]) -> T | None:
     if not is_first():
         logging.getLogger("softer_iou").setLevel(logging.ERROR)
     try:
-        result = job()
-        gather(None)  # no process leaves while another may still talk to it
-        return result if is_first() else None
+        first, result = is_first(), job()
+        disband()
+        return result if first else None
     finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def disband() -> None:
+    """End the group once every process has called this, so that one can work on alone for any time."""
+    if world_size() > 1:
+        gather(None)  # no process leaves while another may still talk to it
         dist.destroy_process_group()
 
 

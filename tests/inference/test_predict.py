@@ -7,12 +7,12 @@ import pytest
 import torch
 from PIL import Image
 from running import results
+from softer_iou.detectors.detectron2.source import DetectorSource
 
 from softer_iou import Detections, Predictor, UserError
 from softer_iou.ablation.learning import remover_pipeline
 from softer_iou.cli import main
 from softer_iou.data import load_dataset, read_image
-from softer_iou.detectors.detectron2.source import DetectorSource
 from softer_iou.detectors.with_branch import judge
 from softer_iou.inference.drawing import draw_detections
 from softer_iou.postprocess.learned.remover import Remover

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import torch
 from running import evaluate, metrics
+from softer_iou.ablation.bench import Bench
 from torchvision.ops import box_iou
 
 from softer_iou import Detections, Pipeline, Predictor, UserError
-from softer_iou.ablation.bench import Bench
 from softer_iou.ablation.learning import label
 from softer_iou.cli import main
 from softer_iou.data import Dataset, ImageRecord, generate_scenes, load_dataset

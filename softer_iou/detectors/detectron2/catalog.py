@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from detectron2.config import CfgNode
@@ -16,10 +16,15 @@ from detectron2.utils.file_io import PathManager
 from softer_iou.data import Dataset, ImageRecord, load_dataset, load_training_splits
 from softer_iou.data.holdout import has_objects, select
 from softer_iou.data.images import find_white_level, inspect_image
-from softer_iou.data.policy import FittedImages, scoring_split
+from softer_iou.data.policy import FittedImages, plan_splits, scoring_split
 from softer_iou.errors import UserError
 
 logger = logging.getLogger(__name__)
+
+
+def named_splits(cfg: CfgNode) -> list[str | None]:
+    """The splits to train, tune and report on; None where the config leaves one to the split policy."""
+    return [cfg.MODEL.SOFTER_IOU.SPLITS[role] or None for role in ("TRAIN", "TUNE", "REPORT")]
 
 
 def training_sets(
@@ -27,7 +32,11 @@ def training_sets(
 ) -> tuple[Dataset, list[Dataset]]:
     """The set to train on, and the sets to score: without its pictures, or those learned on `earlier`."""
     if path := cfg.MODEL.SOFTER_IOU.DATA:
-        train, val = load_training_splits(path)
+        if any(names := named_splits(cfg)):
+            plan = plan_splits(path, train=names[0], tune=names[1], report=names[2], learn="required")
+            train, val = cast(Dataset, plan.train), plan.tuning
+        else:
+            train, val = load_training_splits(path)
         if split in (None, "val"):
             return train, [_unseen(val, earlier)]
     else:

@@ -10,7 +10,6 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.modeling import detector_postprocess
 from detectron2.structures import ImageList, Instances
-from torch import Tensor
 
 from softer_iou.data.class_map import listed
 from softer_iou.data.images import FULL_RANGE
@@ -40,7 +39,10 @@ logger = logging.getLogger(__name__)
 # Settings that act after the candidates, or in training only.
 _NOT_SHAPING = (
     "MODEL.WEIGHTS",
-    *(f"MODEL.SOFTER_IOU.{key}" for key in ("PIPELINE", "SCORE_THRESHOLD", "TUNED_ON", "DATA", "SOLVER")),
+    *(
+        f"MODEL.SOFTER_IOU.{key}"
+        for key in ("PIPELINE", "SCORE_THRESHOLD", "TUNED_ON", "DATA", "SPLITS", "SOLVER")
+    ),
 )
 
 
@@ -123,7 +125,7 @@ class Detectron2Detector:
         """The output for one resized image, given as Detectron2's dict of `image`, `height` and `width`."""
         started = clock(self.device)
         images, maps = self._backbone(image)
-        candidates = _rescale(self._candidates(images, maps), 1 / maps.input_scale)
+        candidates = self._candidates(images, maps).scale(1 / maps.input_scale)
         candidates = candidates.replace(boxes=clip(candidates.boxes, maps.image_wh))
         return Output(candidates, maps, network_seconds=clock(self.device) - started)
 
@@ -133,7 +135,7 @@ class Detectron2Detector:
         maps = cast(FeatureMaps, output.maps)
         input_size, image_size = (wh[0].flip(0).int().tolist() for wh in (maps.input_wh, maps.image_wh))
         with autocast(self.device, self.dtype):
-            given = to_instances(_rescale(final, maps.input_scale), [tuple(input_size)])
+            given = to_instances(final.scale(maps.input_scale), [tuple(input_size)])
             instances = self.heads.forward_with_given_boxes(maps.by_name, given)[0]
         if instances.has("pred_masks"):
             instances.pred_masks = instances.pred_masks.float()
@@ -155,8 +157,3 @@ class Detectron2Detector:
                 levels = [features[name] for name in model.head_in_features]
                 return model.candidates(levels, model.head(levels), images.image_sizes)
             return self.heads.candidates(features, model.proposal_generator(images, features)[0])
-
-
-def _rescale(detections: Detections, scale: Tensor) -> Detections:
-    names = {"boxes", "box_std"} & detections.columns().keys()
-    return detections.replace(**{name: getattr(detections, name) * scale.repeat(1, 2) for name in names})

@@ -113,13 +113,22 @@ def train(
 
 
 def evaluate_only(
-    cfg: CfgNode, weights: str, split: str | None = None, class_map: ClassMap | None = None
+    cfg: CfgNode,
+    weights: str,
+    split: str | None = None,
+    class_map: ClassMap | None = None,
+    tuned_on: FittedImages | None = None,
 ) -> dict[str, Any]:
-    """Score `weights` on images that they did not learn on, writing only under `cfg.OUTPUT_DIR/inference`."""
+    """Score `weights` on images that they did not learn on, writing only under `cfg.OUTPUT_DIR/inference`.
+
+    Args:
+        tuned_on: the images that the pipeline was chosen on, which are not scored either.
+    """
     check_settings(cfg, Job.SCORING)
     with _working_in(cfg) as folder:
         cfg, added = cfg.clone(), cfg.MODEL.SOFTER_IOU
-        datasets = scoring_sets(cfg, split, _learned_on(weights, added.DATA))
+        learned_on = _learned_on(weights, added.DATA)
+        datasets = scoring_sets(cfg, split, tuned_on | learned_on if tuned_on else learned_on)
         check_shapes(cfg, None, datasets)
         raise_detection_cap(cfg, max(map(max_detections, datasets)))
         first = datasets[0]

@@ -10,7 +10,7 @@ from softer_iou.detectors import Output
 from softer_iou.detectors.detectron2.classes import in_model_classes
 from softer_iou.detectors.detectron2.detector import Detectron2Detector
 from softer_iou.detectors.detectron2.masks import encode_shapes, score_shapes
-from softer_iou.detectors.running import join_images, map_images
+from softer_iou.detectors.running import map_images
 from softer_iou.evaluation import evaluate, print_metrics, write_results
 from softer_iou.files import write_text
 from softer_iou.modeling.config import stock_pipeline_spec
@@ -49,7 +49,7 @@ def score(detector: Detectron2Detector, dataset: Dataset, folder: Path) -> dict[
     if not launch.is_first():
         return {}
     final, plain, shapes = (list(column) for column in zip(*results, strict=True))
-    detections = join_images(final)
+    detections = Detections.join_images(final)
     write_results(folder / "coco_instances_results.json", detections, dataset)
     metrics = evaluate(detections, dataset)
     metrics["per_class"] = {name: row for name, row in metrics["per_class"].items() if name in own_classes}
@@ -58,7 +58,7 @@ def score(detector: Detectron2Detector, dataset: Dataset, folder: Path) -> dict[
         metrics |= score_shapes(shapes, dataset, folder, detector.cfg.TEST.KEYPOINT_OKS_SIGMAS)
     metrics |= {"pipeline": str(pipeline)}
     if str(baseline) != str(pipeline):
-        metrics["nms_AP"] = evaluate(join_images(plain), dataset)["AP"]
+        metrics["nms_AP"] = evaluate(Detections.join_images(plain), dataset)["AP"]
         gain = metrics["AP"] - metrics["nms_AP"]
         logger.info("AP %.1f, against %.1f with plain NMS (%+.1f).", metrics["AP"], metrics["nms_AP"], gain)
     write_text(folder / "metrics.json", json.dumps(metrics, indent=2))

@@ -1,7 +1,6 @@
 """A learned remover, its file, and its stages."""
 
-import pickle
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,9 +10,8 @@ from softer_iou.errors import UserError
 from softer_iou.files import atomic_write
 from softer_iou.nn.removers import NETWORKS, Scene
 from softer_iou.postprocess.detections import Detections
+from softer_iou.postprocess.learned.weights_file import load_network, to_bytes
 from softer_iou.postprocess.registry import register_stage
-
-VERSION = 1
 
 
 class Remover(nn.Module):
@@ -21,7 +19,7 @@ class Remover(nn.Module):
 
     Args:
         inputs: the optional fields that it reads, of "box_std", "pred_iou" and, for "relation", "features".
-        learned_on: "folder/file" of the images that it has seen, on which it must not be judged.
+        learned_on: the images that it has seen, as the marks of `FittedImages` or as "folder/file".
     """
 
     def __init__(
@@ -72,29 +70,11 @@ class Remover(nn.Module):
     def save(self, path: Path) -> None:
         settings = {name: getattr(self, name) for name in ("method", "inputs", "feature_width", "learned_on")}
         with atomic_write(path) as file:
-            torch.save({"version": VERSION, "settings": settings, "weights": self.state_dict()}, file)
+            file.write(to_bytes(self, settings))
 
 
 def load_remover(path: str | Path) -> Remover:
-    """Read a remover's file, without running any code. It is read again only when it has changed."""
-    if not Path(path).is_file():
-        raise UserError(f"there is no remover at {path}; `softer-iou learn-nms` writes one")
-    stat = Path(path).stat()
-    return _load(Path(path).absolute(), stat.st_mtime_ns, stat.st_ino)
-
-
-@lru_cache(maxsize=16)
-def _load(path: Path, *_stamp: int) -> Remover:
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
-        if content["version"] > VERSION:
-            raise UserError(f"{path} was written by a newer softer-iou: upgrade to read it")
-        with torch.random.fork_rng(devices=[]):
-            remover = Remover(**content["settings"])
-        remover.load_state_dict(content["weights"])
-    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, TypeError, OSError) as error:
-        raise UserError(f"{path} is damaged, or is not a file that `softer-iou learn-nms` wrote") from error
-    return remover.eval()
+    return load_network(path, Remover, "learn-nms")
 
 
 def _needs(method: str, weights: str, **_settings: object) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from softer_iou.ablation.findings import Findings, Row
+from softer_iou.ablation.report.findings import Findings, Row
 from softer_iou.evaluation.coco import METRICS
 from softer_iou.evaluation.metrics import format_ap
 

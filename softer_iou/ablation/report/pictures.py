@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from softer_iou.ablation.diagnostics import Side
+from softer_iou.ablation.search.choice import Outcome
 from softer_iou.data import Dataset, ImageRecord, read_image
 from softer_iou.evaluation.matching import FALSE
 
@@ -34,16 +34,16 @@ class Picture:
     after: list[Box]
 
 
-def choose_pictures(dataset: Dataset, before: Side, after: Side) -> dict[str, list[Picture]]:
+def choose_pictures(dataset: Dataset, before: Outcome, after: Outcome) -> dict[str, list[Picture]]:
     """Under `helped` and `hurt`, the images whose hits less false detections changed most."""
-    changes = after.matches.net_hits(after.score_threshold) - before.matches.net_hits(before.score_threshold)
+    changes = after.matches.net_hits(after.thresholds) - before.matches.net_hits(before.thresholds)
     return {
         name: [
             Picture(
                 dataset.images[index],
-                _thumbnail(dataset.images[index]),
+                _thumbnail(dataset.images[index], dataset.white_level),
                 float(changes[index]),
-                *(_boxes(side, index, dataset) for side in (before, after)),
+                *(_boxes(outcome, index, dataset) for outcome in (before, after)),
             )
             for index in np.argsort(-sign * changes, kind="stable")[:_EACH_WAY]
             if sign * changes[index] > 1e-6
@@ -52,22 +52,22 @@ def choose_pictures(dataset: Dataset, before: Side, after: Side) -> dict[str, li
     }
 
 
-def _thumbnail(record: ImageRecord) -> bytes | None:
+def _thumbnail(record: ImageRecord, white_level: int) -> bytes | None:
     if not record.path.is_file():
         return None
-    image, file = Image.fromarray(read_image(record.path, record.apply_exif)), io.BytesIO()
+    image, file = Image.fromarray(read_image(record.path, record.apply_exif, white_level)), io.BytesIO()
     image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     image.save(file, "JPEG", quality=85)
     return file.getvalue()
 
 
-def _boxes(side: Side, image: int, dataset: Dataset) -> list[Box]:
-    ranked = side.matches.ranked
+def _boxes(outcome: Outcome, image: int, dataset: Dataset) -> list[Box]:
+    ranked = outcome.matches.ranked
     return [
         Box(
             ranked.boxes[row].tolist(),
             f"{dataset.class_names[ranked.classes[row]]} {ranked.scores[row]:.2f}",
-            side.matches.objects[0, row] == FALSE,
+            outcome.matches.objects[0, row] == FALSE,
         )
-        for row in np.flatnonzero((ranked.images == image) & (ranked.scores > side.score_threshold))
+        for row in np.flatnonzero((ranked.images == image) & (ranked.scores > outcome.thresholds))
     ]

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from softer_iou.ablation.methods import BASELINE, TUNED
+from softer_iou.ablation.search.methods import CONFIGURED, GIVEN, TUNED
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass
@@ -16,14 +16,14 @@ class Row:
     pipeline: str
     metrics: dict[str, float | None]
     ap_by_iou: list[float | None]  # at IoU 0.5, 0.55, ... 0.95
-    change: float  # of the chosen metric, from NMS
+    change: float  # of the chosen metric, from the baseline
     interval: tuple[float, float]  # of that change: paired bootstrap over images, 95%
     boxes_per_image: float
     ms_per_image: float
 
     @property
     def direction(self) -> str:
-        """`better` or `worse` than NMS where the interval leaves out zero, else `unclear`."""
+        """`better` or `worse` than the baseline where the interval leaves out zero, else `unclear`."""
         return "better" if self.interval[0] > 0 else "worse" if self.interval[1] < 0 else "unclear"
 
 
@@ -51,11 +51,12 @@ class Findings:
     metric: str
     tuning: Images
     reporting: Images
+    folds: int  # of the cross-validation over `tuning`; 0 if `reporting` are other images
     max_detections: int
     network_ms: float  # per image; 0 if unknown
     budget_ms: float | None
     trials: int
-    rows: list[Row]
+    rows: list[Row]  # the baseline first
     unavailable: list[Unavailable]
     score_threshold: float
     at_threshold: dict[str, float]  # the tuned pipeline's precision, recall and F1
@@ -69,37 +70,39 @@ class Findings:
 
     @property
     def baseline(self) -> Row:
-        return next(row for row in self.rows if row.name == BASELINE)
+        return self.rows[0]
 
     @property
     def tuned(self) -> Row:
         return next(row for row in self.rows if row.name == TUNED)
 
     @property
+    def baseline_words(self) -> str:
+        """The baseline, as a sentence names it."""
+        words = {GIVEN: "the detector as given", CONFIGURED: "the model's own pipeline"}
+        return words.get(self.baseline.name, self.baseline.name)
+
+    @property
     def setting(self) -> str:
-        """Which images were used for what, in a sentence."""
-        halved = self.tuning.split == self.reporting.split
-        others = "the other " if halved else ""
-        return (
-            f"Tuned on {len(self.tuning.ids):,} images of {self.tuning.split}; reported on {others}"
-            f"{len(self.reporting.ids):,} images of {self.reporting.split}."
-        )
+        """Which images were used for what, in a sentence or two."""
+        tuning, cap = f"{len(self.tuning.ids):,} images of {self.tuning.split}", self.max_detections
+        others = "the other " if self.tuning.split == self.reporting.split else ""
+        reporting = f"{others}{len(self.reporting.ids):,} images of {self.reporting.split}"
+        used = f"Tuned on {tuning}; reported on {reporting}."
+        if self.folds:
+            used = f"Cross-validated over {tuning}: each of {self.folds} folds gets what the others chose."
+        return f"{used} At most {cap:,} detections count for an image and class."
 
     @property
     def verdict(self) -> str:
-        """Whether anything beats NMS, in a sentence or two."""
-
-        def gain(row: Row) -> str:
-            low, high = row.interval
-            return f"{row.change:+.2f} {self.metric} over NMS (95% interval {low:+.2f} to {high:+.2f})"
-
-        better = [row for row in self.rows if row.direction == "better"]
-        if not better:
-            return f"Nothing beats NMS here: no gain in {self.metric} stands clear of chance."
-        if self.tuned in better:
-            return f"The tuned pipeline gains {gain(self.tuned)}."
-        best = max(better, key=lambda row: row.change)
+        """Whether the tuned pipeline beats the baseline, in a sentence."""
+        tuned, (low, high) = self.tuned, self.tuned.interval
+        change = f"{tuned.change:+.2f} {self.metric} over {self.baseline_words}"
+        change += f" (95% interval {low:+.2f} to {high:+.2f})"
+        if low == high == 0:
+            return f"Nothing clearly beats {self.baseline_words} on the tuning images, so it stays."
+        if tuned.direction == "better":
+            return f"The tuned pipeline gains {change}."
         return (
-            f"The tuned pipeline does not clearly beat NMS. {best.name} gains {gain(best)}, but picking it "
-            "from this table flatters it: confirm it on other images."
+            f"The tuned pipeline won on the tuning images, but no gain stands clear of chance here: {change}."
         )

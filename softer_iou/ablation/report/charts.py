@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from softer_iou.ablation.findings import Findings
+from softer_iou.ablation.report.findings import Findings
 from softer_iou.evaluation.coco import IOU_THRESHOLDS
 
 TUNED, GREY, INK = "#0b7a75", "#8a94a0", "#1f2933"
@@ -88,7 +88,7 @@ def _gain_by_iou(axes: Any, findings: Findings) -> None:
         gains = np.array(row.ap_by_iou, float) - np.array(findings.baseline.ap_by_iou, float)
         width = 2.6 if row is findings.tuned else 1.4
         axes.plot(IOU_THRESHOLDS, gains, color=colour, linewidth=width, label=row.name)
-    axes.set(xlabel="IoU threshold", ylabel="AP gained over NMS")
+    axes.set(xlabel="IoU threshold", ylabel=f"AP gained over {findings.baseline_words}")
     axes.legend(
         loc="lower left", bbox_to_anchor=(0, 1), ncols=3, fontsize=8, columnspacing=1, handlelength=1.4
     )
@@ -120,7 +120,10 @@ def _correlation(axes: Any, name: str, pairs: np.ndarray, pearson: float | None)
 
 def _error_types(axes: Any, error_types: dict[str, dict[str, float]]) -> None:
     places = np.arange(len(_ERRORS))
-    for side, label, colour, shift in [("nms", "NMS", GREY, -0.19), ("tuned", "Tuned", TUNED, 0.19)]:
+    for side, label, colour, shift in [
+        ("baseline", "Baseline", GREY, -0.19),
+        ("tuned", "Tuned", TUNED, 0.19),
+    ]:
         gains = [error_types[side][kind] for kind in _ERRORS]
         axes.bar_label(
             axes.barh(places + shift, gains, 0.36, color=colour, label=label), fmt="%.1f", padding=3

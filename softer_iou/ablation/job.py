@@ -1,0 +1,69 @@
+"""One whole ablation, from the user's options to the files of its report."""
+
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+
+from softer_iou.ablation.learning.seen import learned_images
+from softer_iou.ablation.report.files import write_report
+from softer_iou.ablation.report.findings import Findings
+from softer_iou.ablation.study import Options, run_study
+from softer_iou.ablation.subject import Source, Subject, open_subject
+from softer_iou.data import Dataset
+from softer_iou.data.holdout import halve, select
+from softer_iou.data.policy import record_splits
+from softer_iou.data.run_record import tuning_of
+from softer_iou.errors import UserError
+from softer_iou.files import claim_folder
+from softer_iou.postprocess import Pipeline
+from softer_iou.training import launch
+
+# From this size on, half of a lone split is enough to tune on, and cross-validation only adds time.
+_HALVED_FROM = 2000
+
+
+def ablate(source: Source, options: Options, output: Path) -> Findings | None:
+    """Tune the post-processing of `source`, and write `best.yaml` and the report into `output`.
+
+    Launched processes share the pass of the network. Only the first goes on from there, and gets findings.
+    """
+    subject = open_subject(source)
+    datasets = _datasets(subject, options)
+    _refuse_tuning_images(source, subject, datasets[-1])
+    if detector := subject.detector(datasets):  # a mistake should not wait for the network's pass
+        for spec in options.pipelines:
+            Pipeline(spec).check(detector.fields | {"image_wh"})
+    is_first = launch.is_first()
+    with claim_folder(output) if is_first else nullcontext():
+        splits = subject.label(datasets, output)
+        launch.disband()
+        if not is_first:
+            return None
+        study = run_study(subject, splits, options, output)
+        title = Path(source.detections or source.weights or source.run or "").resolve().name
+        findings = write_report(study, subject.run, output, title)
+        record_splits(output, {"tuning": datasets[0], "reporting": datasets[-1]}, subject.run.fitted)
+    return findings
+
+
+def _datasets(subject: Subject, options: Options) -> list[Dataset]:
+    """The tuning and the reporting images, or one split to cross-validate over."""
+    tuning, reporting = subject.plan.tuning, subject.plan.reporting
+    if reporting is not None:
+        return [tuning, reporting]
+    seen = [learned_images(pipeline, tuning) for pipeline in options.learned_rows(1).values()]
+    if seen and 0 < (unseen := ~np.any(seen, axis=0)).mean() < 1:
+        tuning = select(tuning, unseen)  # so that the removers can be compared too
+    return [*halve(tuning)] if len(tuning.images) >= _HALVED_FROM else [tuning]
+
+
+def _refuse_tuning_images(source: Source, subject: Subject, reporting: Dataset) -> None:
+    """A `best.yaml` would flatter its own pipeline on the images that chose it."""
+    if source.run and subject.run.tuned_on:
+        tuned_on = tuning_of(source.run.parent)[0]
+        if tuned_on and tuned_on.holds(reporting).any():
+            raise UserError(
+                f"{source.run} was tuned on images of {reporting.split!r}. Give its run's folder or the "
+                "config that it came from, or report on another --split."
+            )

@@ -1,0 +1,1 @@
+"""Training the stages that learn from stored candidates."""

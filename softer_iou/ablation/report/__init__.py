@@ -1,0 +1,1 @@
+"""What an ablation found, as data, tables and a page."""

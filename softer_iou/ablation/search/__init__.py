@@ -1,0 +1,1 @@
+"""Choosing a pipeline on the tuning images."""

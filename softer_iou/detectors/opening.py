@@ -1,0 +1,79 @@
+"""Opening a run of any kind, and finding the post-processing that was tuned for it."""
+
+import logging
+from pathlib import Path
+
+from softer_iou.data.policy import fitted_images
+from softer_iou.detectors.fit_record import FitRecord, fit_folder
+from softer_iou.detectors.frozen import load_heads
+from softer_iou.detectors.models import create_detector
+from softer_iou.detectors.module import FrozenModel
+from softer_iou.detectors.renamed import Renamed
+from softer_iou.detectors.run import Run
+from softer_iou.errors import UserError
+from softer_iou.files import load_yaml
+from softer_iou.postprocess.parser import NO_STEPS, parse
+
+logger = logging.getLogger(__name__)
+
+
+def open_run(path: str | Path, device: str = "auto", model: FrozenModel | None = None) -> Run:
+    """The run in a folder, or that of a config file.
+
+    Args:
+        model: the frozen model that the run was fitted to, in place of the one that it names.
+    """
+    if (folder := fit_folder(Path(path))) is None:
+        from softer_iou.detectors.detectron2.run import open_config
+
+        return open_config(path, device=device)
+    record, detector, given = FitRecord.read(folder), None, NO_STEPS
+    if record.model is not None:
+        if not (model or record.model):
+            raise UserError(
+                f"{folder} was fitted to a module from Python: give it as Predictor(run, model=...)"
+            )
+        model = model or create_detector(record.model, record.weights, record.input_size, device)
+        detector = load_heads(folder, Renamed(model, record.class_names, record.class_map))
+        given = model.own_pipeline or NO_STEPS
+    return Run(
+        tuple(record.class_names),
+        detector,
+        given,
+        identity=detector.fingerprint if detector else record.fingerprint,
+        settings={"OUTPUT_DIR": str(folder.resolve())},
+        class_map=record.class_map,
+        fitted=fitted_images(folder),
+        white_level=record.white_level,
+    )
+
+
+def tuned_settings(path: str | Path, run: Run) -> tuple[str, float]:
+    """The pipeline and score threshold for the run at `path`: those tuned on its weights, or else its own."""
+    folder = fit_folder(Path(path)) or Path(path)
+    best = Path(path) if Path(path).is_file() and folder.is_dir() else folder / "ablation" / "best.yaml"
+    if best.is_file():
+        config = load_yaml(best.read_bytes(), best)
+        try:
+            tuned = config["MODEL"]["SOFTER_IOU"]
+            weights = config["MODEL"].get("WEIGHTS")
+            if tuned.get("TUNED_ON") == run.identity:
+                tuned_in = Path(weights).parent if weights else Path(config["OUTPUT_DIR"])
+                return _with_own_files(tuned["PIPELINE"], tuned_in, folder), float(tuned["SCORE_THRESHOLD"])
+        except (KeyError, TypeError, AttributeError) as error:
+            raise UserError(f"{best} is damaged: run `softer-iou ablate` again") from error
+        logger.warning("%s was tuned on other weights and is not used: run `ablate` again.", best)
+    return run.configured or run.given or NO_STEPS, run.score_threshold
+
+
+def _with_own_files(pipeline: str, tuned_in: Path, folder: Path) -> str:
+    """`pipeline` for a run that may have been moved or copied from `tuned_in`, with its learned files."""
+    steps = []
+    for step in parse(pipeline):
+        file = Path(str(step.settings.get("weights", "")))
+        if step.stage.name == "correct" and (own := folder.resolve() / "ablation" / file.name).is_file():
+            step = step.with_settings(weights=str(own))  # its name is a hash of its content
+        elif file.is_relative_to(tuned_in / "learned"):
+            step = step.with_settings(weights=str(folder.resolve() / file.relative_to(tuned_in)))
+        steps.append(step)
+    return " | ".join(map(str, steps)) or NO_STEPS

@@ -1,0 +1,91 @@
+"""A run: a detector with the post-processing that it came with, whichever library it is from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from softer_iou.data.images import FULL_RANGE
+from softer_iou.data.policy import FittedImages
+from softer_iou.detectors.protocol import Detector, InputImage, Output
+from softer_iou.detectors.with_branch import judge, with_maps
+from softer_iou.errors import UserError
+from softer_iou.nn.iou_branch import IoUBranch
+from softer_iou.postprocess import Detections
+
+if TYPE_CHECKING:
+    from softer_iou.detectors.detectron2.detector import Detectron2Detector
+
+DEFAULT_THRESHOLD = 0.3
+# Added to `TUNED_ON` where the tuning is for another detector's boxes, and not for the run's own.
+FOR_OTHER_BOXES = " on other boxes"
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `ablate`, `Predictor` and `IoUNet` need of a run's folder or of a config.
+
+    Attributes:
+        class_names: what its detections index.
+        detector: with its IoU branch; None where the boxes come from a results file.
+        given: the detector's own post-processing, where our heads or stages were added to it later.
+        configured: the post-processing that its config names; None where it has no config.
+        identity: a hash of its weights, which a tuning stores as `TUNED_ON`.
+        settings: the config that `best.yaml` repeats.
+        tuned_on: the `TUNED_ON` of that config.
+        for_other_boxes: the pipeline that it names for another detector's boxes, if any.
+        class_map: how the labels in a results file become `class_names`.
+        fitted: the images that its weights learned on, if they are known.
+        white_level: the value in a 16-bit image that is white.
+        detectron2: the model, if it is Detectron2's.
+    """
+
+    class_names: tuple[str, ...]
+    detector: Detector | None = None
+    given: str | None = None
+    configured: str | None = None
+    score_threshold: float = DEFAULT_THRESHOLD
+    identity: str = ""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    tuned_on: str = ""
+    for_other_boxes: str = ""
+    class_map: Mapping[str, str] = field(default_factory=dict)
+    fitted: FittedImages | None = None
+    white_level: int = FULL_RANGE
+    detectron2: "Detectron2Detector | None" = None
+
+    def best_yaml(self, pipeline: str, score_threshold: float) -> str:
+        """The text of a config that runs this detector with that pipeline and score threshold."""
+        tuned = {"PIPELINE": pipeline, "SCORE_THRESHOLD": float(score_threshold)}
+        tuned |= {"TUNED_ON": self.identity} if self.identity else {}
+        model = self.settings.get("MODEL", {})
+        model = model | {"SOFTER_IOU": model.get("SOFTER_IOU", {}) | tuned}
+        return yaml.safe_dump({**self.settings, "MODEL": model}, width=10_000, allow_unicode=True)
+
+    def network_and_branch(self) -> tuple["Detectron2Detector", IoUBranch]:
+        """The network and the IoU branch that can judge another detector's boxes."""
+        if self.detectron2 is None or self.detectron2.heads.iou_branch is None:
+            raise UserError(
+                "this run has no IoU branch of a Detectron2 model to judge other boxes with: add one with "
+                "`softer-iou fit --config`, or learn from the boxes alone with `softer-iou fit --detections`"
+            )
+        return self.detectron2, self.detectron2.heads.iou_branch
+
+    def judge_other_boxes(self, detections: Detections, image: InputImage) -> Output:
+        """Another detector's boxes in `image`, with the fields of this run's IoU branch."""
+        network, branch = self.network_and_branch()
+        return judge(branch, with_maps(detections, network, image), network.dtype)
+
+    def untuned_for_other_boxes(self) -> str:
+        """The default pipeline for another detector's boxes.
+
+        That detector may be far better than the IoU branch, so the branch's opinion gets little weight. Only
+        near-copies are suppressed, and no box is dropped.
+        """
+        stages = {
+            "regress(strength=0.35)": "next_boxes" in self.network_and_branch()[1].fields,
+            "rescore(iou_power=0.25)": True,
+            "soft_nms(method='linear', iou_threshold=0.5, min_score=0)": True,
+        }
+        return " | ".join(stage for stage, used in stages.items() if used)
