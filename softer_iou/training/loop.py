@@ -165,7 +165,7 @@ class Trainer(Generic[Batch]):
     ) -> None:
         schedule, first, started = self.schedule, self.steps, time.perf_counter()
         folder.mkdir(parents=True, exist_ok=True)
-        for cut_short in folder.glob(".model_*.partial") if launch.is_first() else ():
+        for cut_short in folder.glob(".*.partial") if launch.is_first() else ():
             cut_short.unlink()
         opened = closing(Curves(folder)) if launch.is_first() else nullcontext()
         with opened as curves, self._noting_signals(), progress_bar() as bar:

@@ -80,13 +80,14 @@ def test_a_kill_in_the_middle_of_a_save(scenes, unbroken, tmp_path):
 import os, signal, sys
 from softer_iou.cli import main
 def fsync(descriptor, real=os.fsync):
-    if any(name.startswith(".model_0000006") for name in os.listdir({str(tmp_path)!r})):
+    if "model_0000004.pth" in os.listdir({str(tmp_path)!r}):
         os.ftruncate(descriptor, 1000)
         os.kill(os.getpid(), signal.SIGKILL)
     real(descriptor)
 os.fsync = fsync
 main({arguments!r})"""
     assert subprocess.run([sys.executable, "-c", dies_on_the_third_save]).returncode == -signal.SIGKILL
+    assert any(tmp_path.glob(".*partial"))
     assert train(scenes, tmp_path, *EVERY_TWO, "--resume", steps=16) == 0
     assert same_weights(weights(tmp_path), unbroken) and not any(tmp_path.glob(".*partial"))
 
