@@ -4,9 +4,11 @@ import zlib
 
 import numpy as np
 import torch
-import yaml
 
-from softer_iou.ablation.source import Batch
+from softer_iou.ablation.subject import Subject
+from softer_iou.data.policy import Plan
+from softer_iou.detectors import Output
+from softer_iou.detectors.run import Run
 from softer_iou.postprocess import Detections
 
 OVERCONFIDENCE = 2  # the true error of an edge, over the σ that is reported
@@ -56,42 +58,39 @@ class KnowingContext:
         return paired_iou(boxes, truth[torch.cdist(start_boxes, truth).argmin(1)])
 
 
-class FakeSource:
-    pipeline = "soft_nms(sigma=0.3) | top(100)"
-    iou_head_ms = 50
+class FakeDetector:
+    """A `Detector` that knows the labels of `datasets`."""
 
-    def __init__(self, class_names, available=FIELDS | {"context"}, fingerprint="weights"):
-        self.class_names, self.available, self.fingerprint = class_names, frozenset(available), fingerprint
+    branch_ms = 50
+
+    def __init__(self, datasets, fields=FIELDS | {"context"}, fingerprint="weights"):
+        self.class_names, self.fields, self.fingerprint = (
+            datasets[0].class_names,
+            frozenset(fields),
+            fingerprint,
+        )
+        self.records = {image.path: image for dataset in datasets for image in dataset.images}
         self.images_seen = 0
 
-    def run(self, dataset):
-        for first in range(0, len(dataset.images), 3):
-            images = dataset.images[first : first + 3]
-            self.images_seen += len(images)
-            parts = [guess(image) for image in images]
-            candidates = Detections.cat(
-                [part.replace(images=[n] * len(part)) for n, part in enumerate(parts)]
-            )
-            candidates = candidates.replace(**dict.fromkeys(FIELDS - self.available))
-            context = KnowingContext(images) if "context" in self.available else None
-            yield Batch(
-                first,
-                len(images),
-                candidates,
-                context,
-                0.1 * len(images),
-                self.iou_head_ms / 1000 * len(images),
-            )
+    def __call__(self, images):
+        self.images_seen += len(images)
+        return [self.output(self.records[image.path]) for image in images]
 
-    def config_yaml(self, pipeline, score_threshold):
-        return yaml.safe_dump({"pipeline": pipeline, "score_threshold": score_threshold})
+    def output(self, record):
+        candidates = guess(record).replace(**dict.fromkeys(FIELDS - self.fields))
+        context = KnowingContext([record]) if "context" in self.fields else None
+        return Output(candidates, None, context, 0.1, self.branch_ms / 1000)
 
     def detections(self, dataset):
         """All candidates at once, indexing `dataset`."""
-        batches = self.run(dataset)
-        return Detections.cat(
-            [b.candidates.replace(images=b.candidates.images + b.first_image) for b in batches]
-        )
+        return Detections.join_images([self.output(image).candidates for image in dataset.images])
+
+
+def subject_of(
+    detector, datasets, configured="soft_nms(sigma=0.3) | top(100)", given=None, can_correct=False
+):
+    run = Run(detector.class_names, detector, given, configured)
+    return Subject(run, Plan(None, datasets[0], (*datasets, None)[1]), can_correct=can_correct)
 
 
 def labels_as_detections(dataset):

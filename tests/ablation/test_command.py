@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import yaml
-from ablation.fake import FakeSource, labels_as_detections
+from ablation.fake import FakeDetector, labels_as_detections
 
 from softer_iou.cli import main
 from softer_iou.evaluation import write_results
@@ -35,13 +35,15 @@ def ablate(scene_folder, splits, tmp_path):
 
 def test_a_plugin_stage_can_win(ablate, splits, tmp_path):
     (tmp_path / "mine.py").write_text(PLUGIN)
-    raw = FakeSource(splits[1].class_names, available=()).detections(splits[1])
-    flags = ["--plugin", str(tmp_path / "mine.py"), "--pipeline", "unshift(9) | nms"]
-    report = ablate(raw.replace(boxes=raw.boxes + 9), *flags)
+    raw = FakeDetector(splits, fields=()).detections(splits[1])
+    flags = ["--plugin", str(tmp_path / "mine.py"), "--pipeline", "unshift(3) | nms"]
+    report = ablate(raw.replace(boxes=raw.boxes + 3), *flags)
     del STAGES["unshift"]
-    keys = {"PIPELINE": "unshift(by=9) | nms | top(100)", "SCORE_THRESHOLD": report["score_threshold"]}
+    keys = {"PIPELINE": "unshift(by=3) | nms | top(100)", "SCORE_THRESHOLD": report["score_threshold"]}
     assert yaml.safe_load((tmp_path / "best.yaml").read_text()) == {"MODEL": {"SOFTER_IOU": keys}}
-    assert sorted(report["tuning"]["ids"] + report["reporting"]["ids"]) == list(range(1, 61))
+    assert (
+        report["tuning"]["ids"] == report["reporting"]["ids"] == list(range(1, 61)) and report["folds"] == 5
+    )
     assert report["notes"] == []
 
 
@@ -49,8 +51,27 @@ def test_suppressed_boxes_and_no_gain_are_said_plainly(ablate, splits, capsys):
     ablate(labels_as_detections(splits[1]))
     output = capsys.readouterr().out
     assert "already suppressed" in output
-    assert "Nothing beats NMS" in output
-    assert "Not run, for lack of σ from the variance head: Softer-NMS" in output
+    assert "Nothing clearly beats the detector as given" in output
+    assert "Not run, for lack of σ from the variance branch: Softer-NMS" in output
+
+
+def test_a_detector_that_needs_no_nms_is_left_as_it_is(ablate, splits, tmp_path):
+    """The scenes have objects that overlap by more than NMS allows."""
+    report = ablate(labels_as_detections(splits[1]))
+    ap = {row["name"]: row["metrics"]["AP"] for row in report["rows"]}
+    assert report["rows"][0]["name"] == "As given" and ap["NMS"] < ap["Tuned"] == ap["As given"] == 100
+    assert (
+        yaml.safe_load((tmp_path / "best.yaml").read_text())["MODEL"]["SOFTER_IOU"]["PIPELINE"] == "as_given"
+    )
+
+
+def test_logits_leave_out_the_methods_that_multiply_scores(ablate, splits):
+    raw = FakeDetector(splits, fields=()).detections(splits[1])
+    report = ablate(raw.replace(scores=4 * raw.scores - 5, class_scores=4 * raw.scores - 5))
+    rows = {row["name"]: row for row in report["rows"]}
+    assert list(rows) == ["NMS", "DIoU-NMS", "As given", "Tuned"] and rows["Tuned"]["change"] >= 0
+    assert "logits" in {each["name"]: each["lacks"] for each in report["unavailable"]}["Soft-NMS, Gaussian"]
+    assert report["score_threshold"] < 0 < report["at_threshold"]["recall"]
 
 
 def test_no_candidates_need_no_detectron2_and_score_zero(scene_folder, splits, tmp_path):

@@ -7,15 +7,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import yaml
-from ablation.fake import FakeSource, labels_as_detections
+from ablation.fake import FakeDetector, subject_of
 
-from softer_iou.ablation.bench import Bench
-from softer_iou.ablation.inputs import Inputs
-from softer_iou.ablation.methods import METHODS
-from softer_iou.ablation.network_pass import collect
-from softer_iou.ablation.report import write_report
-from softer_iou.ablation.study import Choice, Options, run_study
-from softer_iou.ablation.tuning import Tuner
+from softer_iou.ablation.labelled import LabelledCandidates
+from softer_iou.ablation.report.files import write_report
+from softer_iou.ablation.search.choice import Choice
+from softer_iou.ablation.search.methods import METHODS
+from softer_iou.ablation.study import Options, run_study
 from softer_iou.errors import UserError
 from softer_iou.evaluation import evaluate
 from softer_iou.postprocess import Detections, Pipeline
@@ -28,22 +26,31 @@ def done(splits, tmp_path_factory):
     """One whole ablation, with every head."""
     names = (HOSTILE, *splits[0].class_names[1:])
     splits, output = [replace(split, class_names=names) for split in splits], tmp_path_factory.mktemp("out")
-    source = FakeSource(names)
-    inputs = Inputs.from_source(source, splits, output)
-    findings = write_report(run_study(inputs, Options(["nms(0.6)"])), inputs, output, HOSTILE)
+    detector = FakeDetector(splits)
+    subject = subject_of(detector, splits)
+    labelled = subject.label(splits, output)
+    result = run_study(subject, labelled, Options(["nms(0.6)"]), output)
+    findings = write_report(result, subject.run, output, HOSTILE)
     rows = {row.name: row for row in findings.rows}
     return SimpleNamespace(
-        findings=findings, rows=rows, output=output, seen=source.images_seen, test=splits[1], inputs=inputs
+        findings=findings,
+        rows=rows,
+        output=output,
+        seen=detector.images_seen,
+        test=splits[1],
+        labelled=labelled,
     )
 
 
-def study(splits, folder, options=None, **source):
-    inputs = Inputs.from_source(FakeSource(splits[0].class_names, **source), splits, folder)
-    return run_study(inputs, options or Options(refine=False)).findings
+def study(splits, folder, options=None, configured="soft_nms(sigma=0.3) | top(100)", **detector):
+    subject = subject_of(FakeDetector(splits, **detector), splits, configured)
+    return run_study(
+        subject, subject.label(splits, folder), options or Options(refine=False), folder
+    ).findings
 
 
 def test_every_row_is_there_under_one_cap(done):
-    assert list(done.rows) == [*METHODS, "As configured", "nms(iou_threshold=0.6)", "Tuned"]
+    assert list(done.rows) == ["As configured", *METHODS, "nms(iou_threshold=0.6)", "Tuned"]
     assert all(row.pipeline.count("top(100)") == 1 for row in done.findings.rows)
 
 
@@ -53,27 +60,31 @@ def test_the_network_runs_once_and_once_more_for_all_refining_rows(done):
 
 
 def test_best_yaml_reproduces_its_row_image_by_image(done):
-    pipeline = Pipeline(yaml.safe_load((done.output / "best.yaml").read_text())["pipeline"])
-    candidates = FakeSource(done.test.class_names).detections(done.test)
+    pipeline = Pipeline(
+        yaml.safe_load((done.output / "best.yaml").read_text())["MODEL"]["SOFTER_IOU"]["PIPELINE"]
+    )
+    candidates = FakeDetector([done.test]).detections(done.test)
     final = Detections.cat([pipeline(candidates[candidates.images == index]) for index in range(60)])
     assert done.findings.tuned.metrics.items() <= evaluate(final, done.test).items()
     assert pipeline.steps[-1].stage.name == "calibrate"
 
 
-def test_changes_are_from_nms_and_lie_in_their_intervals(done):
+def test_changes_are_from_the_models_own_pipeline_and_lie_in_their_intervals(done):
     for row in done.findings.rows:
-        assert row.change == pytest.approx(row.metrics["AP"] - done.rows["NMS"].metrics["AP"], abs=1e-6)
+        assert row.change == pytest.approx(
+            row.metrics["AP"] - done.rows["As configured"].metrics["AP"], abs=1e-6
+        )
         assert row.interval[0] <= row.change <= row.interval[1]
-    assert done.rows["NMS"].interval == (0, 0)
+    assert done.rows["As configured"].interval == (0, 0)
     assert done.findings.verdict.startswith("The tuned pipeline gains +")
 
 
 def test_only_rows_that_use_the_iou_head_pay_for_it(done, monkeypatch):
-    monkeypatch.setattr("softer_iou.ablation.bench.time.perf_counter", lambda: 0.0)
+    monkeypatch.setattr("softer_iou.ablation.labelled.time.perf_counter", lambda: 0.0)
     specs = ("nms | variance_vote", "rescore | nms", "regress | nms")
-    costs = [done.inputs.reporting.latency_ms(Pipeline(spec)) for spec in specs]
-    assert costs == pytest.approx([0, FakeSource.iou_head_ms, FakeSource.iou_head_ms])
-    assert done.rows["Rescoring + refinement"].ms_per_image > FakeSource.iou_head_ms
+    costs = [done.labelled[1].latency_ms(Pipeline(spec)) for spec in specs]
+    assert costs == pytest.approx([0, FakeDetector.branch_ms, FakeDetector.branch_ms])
+    assert done.rows["Rescoring + refinement"].ms_per_image > FakeDetector.branch_ms
 
 
 def test_the_diagnostics_see_what_the_fake_detector_is_like(done):
@@ -82,7 +93,7 @@ def test_the_diagnostics_see_what_the_fake_detector_is_like(done):
 
 
 def test_calibration_finds_the_overconfidence(done):
-    step = Choice.fit(Pipeline("nms"), done.inputs.tuning).pipeline.steps[-1]
+    step = Choice.fit(Pipeline("nms"), done.labelled[0]).pipeline.steps[-1]
     typical = 0.035
     assert step.setting("scale") * typical ** step.setting("power") == pytest.approx(2 * typical, rel=0.1)
 
@@ -90,7 +101,7 @@ def test_calibration_finds_the_overconfidence(done):
 def test_the_formats_agree(done):
     stored = json.loads((done.output / "report.json").read_text())
     table = list(csv.DictReader((done.output / "report.csv").read_text().splitlines()))
-    assert stored["version"] == 1
+    assert stored["version"] == 2
     assert [(row["pipeline"], row["metrics"]["AP"]) for row in stored["rows"]] == [
         (row["pipeline"], float(row["AP"])) for row in table
     ]
@@ -113,31 +124,18 @@ def test_tuning_is_repeatable_and_blind_to_the_reporting_split(small_splits, spl
     assert first.tuned.metrics != second.tuned.metrics
 
 
-def test_a_gain_on_one_image_does_not_move_the_tuner(small_splits, tmp_path):
-    dataset = small_splits[0]
-    stored = collect(FakeSource(dataset.class_names), [dataset], tmp_path / "candidates.npz")
-    found = labels_as_detections(dataset)
-    # One box is loose and has a tight twin with a lower score, which NMS removes.
-    twin = found[0].replace(scores=[0.8])
-    found.boxes[0, 2] -= 0.3 * (twin.boxes[0, 2] - twin.boxes[0, 0])
-    tuner = Tuner(Bench(replace(stored, detections=Detections.cat([found, twin])), dataset), "AP", 100)
-    winner = tuner.search()
-    assert str(winner) == "nms(iou_threshold=0.5) | top(100)"
-    assert tuner.score(Pipeline("soft_nms | top(100)"))[0] > tuner.score(winner)[0]
-
-
-def test_the_configured_pipeline_stays_unless_it_is_clearly_beaten(small_splits, tmp_path):
-    dataset = small_splits[0]
-    stored = collect(FakeSource(dataset.class_names), [dataset], tmp_path / "candidates.npz")
-    tuner = Tuner(Bench(stored, dataset), "AP", 100)
-    winner = tuner.search()
-    as_good, poor = Pipeline(f"threshold(0) | {winner}"), Pipeline("nms(0.9) | top(100)")
-    assert tuner.search([as_good], configured=as_good) == as_good
-    assert tuner.search([poor], configured=poor) == winner
+def test_a_configured_pipeline_that_needs_the_network_is_the_baseline_too(small_splits, tmp_path):
+    configured = "rescore | soft_nms | top(100) | refine(steps=20, step_size=4)"
+    findings = study(small_splits, tmp_path, configured=configured)
+    assert findings.baseline.pipeline == configured
+    assert findings.tuned.metrics["AP"] >= findings.baseline.metrics["AP"]
+    assert findings.tuned.pipeline.startswith(configured)
 
 
 def test_the_budget_rules_out_the_iou_head(small_splits, tmp_path, monkeypatch):
-    monkeypatch.setattr(Bench, "latency_ms", lambda bench, pipeline: 1 + bench.head_ms(pipeline))
+    monkeypatch.setattr(
+        LabelledCandidates, "latency_ms", lambda split, pipeline: 1 + split.branch_cost_ms(pipeline)
+    )
     findings = study(small_splits, tmp_path, Options(metric="AP90", budget_ms=10, refine=False))
     assert Pipeline(findings.tuned.pipeline).needs == {"box_std"}
     assert findings.tuned.change == pytest.approx(
@@ -148,10 +146,10 @@ def test_the_budget_rules_out_the_iou_head(small_splits, tmp_path, monkeypatch):
 
 
 def test_methods_without_their_head_are_listed(small_splits, tmp_path):
-    findings = study(small_splits, tmp_path, available=())
+    findings = study(small_splits, tmp_path, fields=())
     lacks = {method.name: method.lacks for method in findings.unavailable}
-    assert "variance head" in lacks["Softer-NMS"]
-    assert "IoU head" in lacks["Rescoring"]
+    assert "variance branch" in lacks["Softer-NMS"]
+    assert "IoU branch" in lacks["Rescoring"]
     assert lacks.keys() ^ {row.name for row in findings.rows} == {*METHODS, "As configured", "Tuned"}
 
 
@@ -160,9 +158,11 @@ def test_a_metric_without_objects_is_refused(small_splits, tmp_path):
         study(small_splits, tmp_path, Options(metric="APl"))
 
 
-def test_chunks_do_not_change_the_result(small_splits, tmp_path, monkeypatch):
+def test_chunks_do_not_change_the_result(small_splits, monkeypatch):
     dataset = small_splits[0]
-    stored = collect(FakeSource(dataset.class_names), [dataset], tmp_path / "candidates.npz")
-    monkeypatch.setattr("softer_iou.ablation.bench._CHUNK_ROWS", 50)
+    candidates = FakeDetector([dataset]).detections(dataset)
+    monkeypatch.setattr("softer_iou.ablation.labelled._CHUNK_ROWS", 50)
     pipeline = Pipeline("soft_nms | variance_vote | top(10)")
-    assert np.array_equal(Bench(stored, dataset).run(pipeline).boxes, pipeline(stored.detections).boxes)
+    assert np.array_equal(
+        LabelledCandidates(candidates, dataset).run(pipeline).boxes, pipeline(candidates).boxes
+    )

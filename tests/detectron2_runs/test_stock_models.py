@@ -58,7 +58,9 @@ def test_a_stock_model_gives_stock_detections(kind, photo, tmp_path):
     torch.testing.assert_close(found.boxes, expected.pred_boxes.tensor, atol=1e-3, rtol=0)
     torch.testing.assert_close(found.scores, expected.scores)
     if kind in ("mask", "keypoint"):
-        shapes = predictor.detector.masks_and_keypoints(predictor.detector([InputImage(photo)])[0], found)
+        shapes = predictor.run.detectron2.masks_and_keypoints(
+            predictor.run.detectron2([InputImage(photo)])[0], found
+        )
         field = f"pred_{kind}s"
         assert (
             torch.isclose(shapes.get(field).float(), expected.get(field).float(), atol=1e-2).float().mean()

@@ -41,7 +41,7 @@ def test_a_checkpoint_fills_every_tensor(tmp_path):
     shutil.copy(STORED / "config.yaml", tmp_path)
     predictor = Predictor(tmp_path, device="cpu")
     assert predictor.class_names == names
-    torch.testing.assert_close(predictor.detector.model.state_dict(), tensors, check_dtype=False)
+    torch.testing.assert_close(predictor.run.detectron2.model.state_dict(), tensors, check_dtype=False)
 
 
 @pytest.mark.parametrize("remover", stored("removers.yaml").values(), ids=stored("removers.yaml"))

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import yaml
 from stock_models import save_stock_run
 
 from softer_iou import Detections, IoUNet, Pipeline, Predictor, UserError
@@ -27,10 +28,10 @@ def loose_boxes(record, image=0):
 
 def test_the_runs_own_candidates_give_the_runs_own_detections(trained_run, test_split):
     path, predictor = test_split.images[0].path, Predictor(trained_run, score_threshold=0)
-    own = predictor.detector([InputImage(read_image(path))])[0].candidates
+    own = predictor.run.detectron2([InputImage(read_image(path))])[0].candidates
     expected, found = (
         predictor(path),
-        IoUNet(trained_run)(path, Detections(own.boxes, own.scores, own.classes)),
+        IoUNet(trained_run, str(predictor.pipeline))(path, Detections(own.boxes, own.scores, own.classes)),
     )
     assert len(found) > 0
     torch.testing.assert_close(found.columns(), expected.columns())
@@ -73,6 +74,23 @@ def test_many_boxes_are_judged_as_few_are(trained_run, test_split):
     torch.testing.assert_close(many.boxes, net(record.path, one).boxes.expand(2100, 4))
 
 
+def test_untuned_it_keeps_every_box_and_moves_each_only_part_of_the_way(trained_run, test_split):
+    corners = torch.cartesian_prod(torch.arange(15.0), torch.arange(15.0)) * 8
+    given = Detections(
+        torch.cat([corners, corners + 6], 1),
+        torch.linspace(1e-4, 1, 225),
+        [0] * 225,
+        features=torch.arange(225),
+    )
+    cautious, whole = (
+        IoUNet(trained_run, spec)(test_split.images[0].path, given) for spec in (None, "regress")
+    )
+    moves = [(each.boxes - given.boxes[each.features]).abs().sum() for each in (cautious, whole)]
+    assert len(cautious) == 225 and 0 < moves[0] < 0.4 * moves[1]
+    with pytest.raises(UserError, match="sigmoid"):
+        IoUNet(trained_run)(test_split.images[0].path, given.replace(scores=given.scores - 1))
+
+
 def test_a_model_without_the_branch_is_refused(tmp_path):
     save_stock_run("faster", tmp_path)
     with pytest.raises(UserError, match="no IoU branch"):
@@ -91,12 +109,14 @@ def test_the_ablation_of_a_file_agrees_with_python_and_leaves_the_runs_own_alone
         return report, {row["name"]: row["metrics"]["AP"] for row in report["rows"]}
 
     given = [loose_boxes(record, index) for index, record in enumerate(test_split.images)]
-    report, ap = ablate(given)
+    ap = ablate(given)[1]
     assert not (run / "ablation").exists()
-    part = test_split.subset(i for i, r in enumerate(test_split.images) if r.id in report["reporting"]["ids"])
+    part = test_split
     loose, net = [loose_boxes(record, index) for index, record in enumerate(part.images)], IoUNet(run)
     improved = [net(record.path, boxes) for record, boxes in zip(part.images, loose, strict=True)]
     assert ap["NMS"] == pytest.approx(evaluate(Pipeline("nms")(Detections.cat(loose)), part)["AP"])
     assert ap["As configured"] == pytest.approx(evaluate(Detections.cat(improved), part)["AP"])
     assert ap["As configured"] != ap["NMS"]
-    assert ablate([boxes.replace(boxes=boxes.boxes + 200) for boxes in given])[1]["NMS"] == 0
+    assert ablate([boxes.replace(boxes=boxes.boxes + 2) for boxes in given])[1]["NMS"] < ap["NMS"]
+    best = run / "standalone/theirs/ablation/best.yaml"
+    assert str(IoUNet(best).pipeline) == yaml.safe_load(best.read_text())["MODEL"]["SOFTER_IOU"]["PIPELINE"]

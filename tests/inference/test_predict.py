@@ -10,7 +10,7 @@ from running import results
 from softer_iou.detectors.detectron2.source import DetectorSource
 
 from softer_iou import Detections, Predictor, UserError
-from softer_iou.ablation.learning import remover_pipeline
+from softer_iou.ablation.learning.remover import remover_pipeline
 from softer_iou.cli import main
 from softer_iou.data import load_dataset, read_image
 from softer_iou.detectors.with_branch import judge
@@ -43,7 +43,7 @@ def test_paths_arrays_and_batches_give_the_evaluations_detections(trained_run, p
 
 
 def test_boxes_and_std_are_in_the_images_own_pixels(trained_run, photos):
-    detector = Predictor(trained_run).detector
+    detector = Predictor(trained_run).run.detectron2
     image = {"image": torch.from_numpy(read_image(photos[0])).permute(2, 0, 1)}
     small, large = (
         judge(

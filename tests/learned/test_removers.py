@@ -5,14 +5,15 @@ import numpy as np
 import pytest
 import torch
 from running import evaluate, metrics
-from softer_iou.ablation.bench import Bench
 from torchvision.ops import box_iou
 
 from softer_iou import Detections, Pipeline, Predictor, UserError
-from softer_iou.ablation.learning import label
+from softer_iou.ablation.learning.remover import label
+from softer_iou.ablation.learning.seen import learned_images
 from softer_iou.cli import main
 from softer_iou.data import Dataset, ImageRecord, generate_scenes, load_dataset
 from softer_iou.evaluation import evaluate as ap
+from softer_iou.evaluation import open_results, tie_results
 from softer_iou.evaluation.truth import Truth
 from softer_iou.nn.removers.scene import MAX_CANDIDATES, NEIGHBOURS
 from softer_iou.postprocess.candidates_file import Candidates
@@ -86,12 +87,10 @@ def test_each_object_has_one_hit_per_threshold_and_tighter_boxes_take_the_higher
 @every_method
 def test_a_remover_learns_to_beat_nms_and_never_sees_the_test_split(method, piles, tmp_path):
     assert cli("learn-nms", method, *piles, "--steps", 150, "--output", tmp_path) == 0
-    assert {key.split("/")[0] for key in load_remover(tmp_path / "remover.pth").learned_on} == {"val"}
-    test = Bench(Candidates.load(piles[1]), load_dataset(piles[3], "test"))
-    learned, plain = (
-        ap(test.run(Pipeline(spec)), test.dataset)["AP"]
-        for spec in (f"{method}(weights='{tmp_path}/remover.pth')", "nms")
-    )
+    tied = tie_results(open_results(piles[1]), piles[3])
+    test, remover = tied.plan.reporting, Pipeline(f"{method}(weights='{tmp_path}/remover.pth')")
+    assert [learned_images(remover, part).sum() for part in (tied.plan.tuning, test)] == [30, 0]
+    learned, plain = (ap(each(tied.detections(test)), test)["AP"] for each in (remover, Pipeline("nms")))
     assert learned > plain + 5
 
 
@@ -132,7 +131,7 @@ def test_files_and_inputs_that_do_not_fit_are_named(tmp_path):
         pipeline(crowd(3).replace(box_std=None))
     with pytest.raises(UserError, match="holds a yesnet network"):
         Pipeline(f"convnms(weights='{path}')")
-    with pytest.raises(UserError, match="no remover at"):
+    with pytest.raises(UserError, match="no file of weights at"):
         Pipeline("convnms(weights='missing.pth')")
     torch.save({"version": 2}, tmp_path / "new.pth")
     (tmp_path / "cut.pth").write_bytes(path.read_bytes()[:999])
@@ -148,6 +147,21 @@ def test_a_remover_is_not_judged_on_images_that_it_learned_on(piles, tmp_path, m
     assert cli("ablate", *piles, "--split", "val", "--tune-split", "test") == 0
     report = json.loads((tmp_path / "runs" / "ablation" / "report.json").read_text())
     assert "Learned: convnms" in {row["name"] for row in report["unavailable"]}
+
+
+def test_on_a_lone_split_a_remover_is_compared_on_the_images_that_it_left(piles, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert cli("learn-nms", "convnms", *piles, "--split", "val", "--steps", 2) == 0
+    assert cli("ablate", *piles, "--split", "val") == 0
+    report = json.loads((tmp_path / "runs" / "ablation" / "report.json").read_text())
+    row = next(row for row in report["rows"] if row["name"] == "Learned: convnms")
+    val = load_dataset(piles[3], "val")
+    seen = {
+        image.id
+        for image, is_seen in zip(val.images, learned_images(Pipeline(row["pipeline"]), val), strict=True)
+        if is_seen
+    }
+    assert seen and seen ^ set(report["reporting"]["ids"]) == set(range(1, 41))
 
 
 def test_relation_reads_a_runs_box_features_through_every_interface(trained_run, scenes, tmp_path):

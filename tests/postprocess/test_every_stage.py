@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from correctors import write_corrector
 from ops.oracles import scene
 
 from softer_iou import Detections, Pipeline, UserError
@@ -17,6 +18,7 @@ BUILT_IN = {
 # For each stage with a `weights` setting: a function that writes a small random file for it to a path.
 # The detections here have the classes 0 to 2 and every optional field.
 WRITE_WEIGHTS = {
+    "correct": write_corrector,
     **{name: lambda path, name=name: Remover(name, ("box_std", "pred_iou")).save(path) for name in NETWORKS},
 }
 every_stage = pytest.mark.parametrize("stage", BUILT_IN, indirect=True)
