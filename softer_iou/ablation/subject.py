@@ -1,7 +1,7 @@
 """From what the user names, a run or a config or a results file, to the labelled candidates to work on."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -143,6 +143,7 @@ def training_plan(record: FitRecord) -> Plan:
 
 
 def _open_detectron2(config: Path, source: Source, learn: bool) -> Subject:
+    from softer_iou.detectors.detectron2.classes import in_model_classes
     from softer_iou.detectors.detectron2.run import open_config, training_data
 
     trained_on, (_, *splits), folder = training_data(config, source.weights)
@@ -164,7 +165,7 @@ def _open_detectron2(config: Path, source: Source, learn: bool) -> Subject:
     if results:
         configured = run.untuned_for_other_boxes()
         run = replace(run, given=NO_STEPS, configured=configured, identity=run.identity + FOR_OTHER_BOXES)
-    return Subject(run, _with_classes(plan, run), results)
+    return Subject(run, _with_classes(plan, run, in_model_classes), results)
 
 
 def _with_defaults(source: Source, data: str, tune: str | None, report: str | None) -> Source:
@@ -199,5 +200,6 @@ def _tie(source: Source, learn: bool, fitted: FittedImages | None = None) -> Tie
     )
 
 
-def _with_classes(plan: Plan, run: Run) -> Plan:
-    return Plan(*(part and part.with_classes(run.class_names) for _, part in plan))  # type: ignore[arg-type]
+def _with_classes(plan: Plan, run: Run, convert: Callable[..., Dataset] = Dataset.with_classes) -> Plan:
+    train, reporting = (part and convert(part, run.class_names) for part in (plan.train, plan.reporting))
+    return Plan(train, convert(plan.tuning, run.class_names), reporting)

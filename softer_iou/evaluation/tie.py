@@ -238,5 +238,6 @@ def _gather(
     kept = classes >= 0
     image_wh = torch.tensor(sizes, dtype=torch.float32).reshape(-1, 2)[images[kept]]
     found = stored[torch.from_numpy(rows[kept])]
-    boxes = found.boxes * image_wh.repeat(1, 2) if results.stored_as == "fractions" else found.boxes
-    return found.replace(boxes=boxes, images=images[kept], classes=classes[kept], image_wh=image_wh)
+    if results.stored_as == "fractions":
+        found = found.scale(image_wh)
+    return found.replace(images=images[kept], classes=classes[kept], image_wh=image_wh)

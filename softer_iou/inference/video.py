@@ -108,7 +108,8 @@ def _opened(file: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
 
 
 def _rate(video: VideoStream) -> Fraction:
-    return Fraction((video.average_rate if video.frames else video.guessed_rate) or _USUAL_RATE)
+    rate = video.average_rate if video.frames else video.guessed_rate
+    return Fraction(rate.numerator, rate.denominator) if rate else Fraction(_USUAL_RATE)
 
 
 def _is_cut_off(container: InputContainer, video: VideoStream, packets: int, end: float) -> bool:

@@ -20,6 +20,7 @@ from softer_iou.ops.neighbours import summarize_neighbours
 
 INPUTS = ("box_std", "pred_iou", "next_boxes", "next_std", "next_iou", "next_scores")  # those it can read
 
+_OUTWARD, _FAR_BORDER = torch.tensor([-1.0, -1, 1, 1]), torch.tensor([0.0, 0, 1, 1])  # of each edge
 _TYPICAL_LOG_STD = -2.7  # of an edge, in sides of its box
 _SHARE_UNIT, _IMAGE_UNIT, _MOVE_UNIT = 0.03, 0.006, 0.5  # what an output of 1 does to an edge
 _SECOND_SCORE_WEIGHT = 0.3
@@ -57,16 +58,16 @@ def gather_evidence(columns: Mapping[str, Tensor], inputs: tuple[str, ...]) -> E
     """
     boxes, scores = columns["boxes"].float(), columns["scores"].float().clamp(1e-4, 1)
     given = {name: columns[name].float() for name in inputs}
-    image_sides = columns["image_wh"].float().repeat(1, 2)
-    outward, size = boxes.new_tensor([-1, -1, 1, 1]), sides(boxes).clamp(min=1e-3)
-    gaps = (image_sides * (outward > 0) - boxes) * outward / image_sides
+    image_sides = torch.cat([columns["image_wh"].float()] * 2, 1)
+    size = sides(boxes).clamp(min=1e-3)
+    gaps = _FAR_BORDER - boxes * _OUTWARD / image_sides
     start, prior = given.get("next_boxes", boxes), scores
     features = [_logit(scores) / 3, 2 * scores[:, None], (size / image_sides)[:, :2].log()]
     features += [(size[:, :1] / size[:, 1:2]).log(), 2 * gaps]
     features += [2 * (-sharpness * gaps.clamp(min=0)).exp() for sharpness in (100, 15)]
     features += [(given[name] / size).log() for name in ("box_std", "next_std") if name in given]
     features += [_logit(given[name]) for name in ("pred_iou", "next_iou") if name in given]
-    moves = [gaps.clamp(max=0) * outward * image_sides]
+    moves = [gaps.clamp(max=0) * _OUTWARD * image_sides]
     if "next_scores" in given:
         second = given["next_scores"].clamp(1e-4, 1)
         prior = prior ** (1 - _SECOND_SCORE_WEIGHT) * second**_SECOND_SCORE_WEIGHT
@@ -75,7 +76,7 @@ def gather_evidence(columns: Mapping[str, Tensor], inputs: tuple[str, ...]) -> E
         prior = prior * iou.clamp(0.01, 1).square()
     if "next_boxes" in given:
         moves.append(boxes - start)
-        features += [10 * moves[-1] / size * outward, 10 * moves[-1].abs() / size]
+        features += [10 * moves[-1] / size * _OUTWARD, 10 * moves[-1].abs() / size]
     neighbours = summarize_neighbours(start, prior, columns["classes"], columns["images"])
     features += [5 * neighbours[:, :4], 2 * (1 + neighbours[:, 4:]).log()]
     table = torch.cat(features, 1).nan_to_num().clamp(-8, 8)
@@ -120,7 +121,7 @@ class Corrector(nn.Module):
     def forward(self, evidence: Evidence) -> Correction:
         """Each member's correction, (M, n, ...), of the same n boxes or of n boxes of its own."""
         members, unknown = len(self.first), self.class_bias.shape[1] - 1
-        classes = evidence.classes.where((evidence.classes >= 0) & (evidence.classes < unknown), unknown)
+        classes = evidence.classes.clamp(-1, unknown) % (unknown + 1)
         class_bias = F.embedding(
             classes + (unknown + 1) * torch.arange(members)[:, None], self.class_bias.flatten(0, 1)
         )

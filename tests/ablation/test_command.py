@@ -55,9 +55,16 @@ def test_suppressed_boxes_and_no_gain_are_said_plainly(ablate, splits, capsys):
     assert "Not run, for lack of σ from the variance branch: Softer-NMS" in output
 
 
-def test_a_detector_that_needs_no_nms_is_left_as_it_is(ablate, splits, tmp_path):
-    """The scenes have objects that overlap by more than NMS allows."""
-    report = ablate(labels_as_detections(splits[1]))
+def test_a_detector_that_needs_no_nms_is_left_as_it_is(scene_folder, tmp_path):
+    """Each object gets a twin that overlaps it by more than NMS allows."""
+    labels = json.loads((scene_folder / "annotations" / "instances_test.json").read_text())
+    twins = [each | {"bbox": [each["bbox"][0] + 3, *each["bbox"][1:]]} for each in labels["annotations"]]
+    labels["annotations"] += twins
+    data, boxes = tmp_path / "val.json", tmp_path / "boxes.json"
+    data.write_text(json.dumps(labels))
+    boxes.write_text(json.dumps([each | {"score": 0.9} for each in labels["annotations"]]))
+    assert main(["ablate", *map(str, ["--detections", boxes, "--data", data, "--output", tmp_path])]) == 0
+    report = json.loads((tmp_path / "report.json").read_text())
     ap = {row["name"]: row["metrics"]["AP"] for row in report["rows"]}
     assert report["rows"][0]["name"] == "As given" and ap["NMS"] < ap["Tuned"] == ap["As given"] == 100
     assert (

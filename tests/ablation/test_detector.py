@@ -1,8 +1,12 @@
 import json
 
 import pytest
+from running import evaluate, metrics, same_weights, train, weights
+from stock_models import save_stock_run
 
+from softer_iou import Predictor
 from softer_iou.cli import main
+from softer_iou.data import generate_scenes, load_training_splits
 
 pytest.importorskip("detectron2")
 
@@ -14,8 +18,68 @@ def test_a_run_is_ablated_and_its_best_yaml_reproduces_the_tuned_row(trained_run
     rows = {row["name"]: row for row in report["rows"]}
     assert rows["Rescoring + refinement"]["boxes_per_image"] == rows["Rescoring"]["boxes_per_image"] > 0
 
-    best, again = str(tmp_path / "best.yaml"), str(tmp_path / "again")
-    assert main(["train", "--config", best, "--eval-only", "--split", "test", "--output", again]) == 0
-    metrics = json.loads((tmp_path / "again/inference/metrics.json").read_text())
-    assert rows["Tuned"]["metrics"].items() <= metrics.items()
-    assert metrics["AP"] > 0
+    assert report["rows"][0]["name"] == "As configured"
+
+    best, again = tmp_path / "best.yaml", tmp_path / "again"
+    assert evaluate(best, again) == 0
+    assert metrics(again)["split"] == "test" and metrics(again)["AP"] > 0
+    assert metrics(again)["AP"] == pytest.approx(rows["Tuned"]["metrics"]["AP"], abs=1e-3)
+    assert evaluate(best, again, "--split", "val") == 2
+    assert main(["ablate", "--config", str(best), "--split", "val", "--output", str(again)]) == 2
+
+
+def report_of(run):
+    return json.loads((run / "ablation" / "report.json").read_text())
+
+
+def test_a_set_whose_val_is_its_train_is_ablated_on_what_training_held_out(tmp_path):
+    generate_scenes(tmp_path / "set", {"train": 30})
+    labels = tmp_path / "set" / "annotations" / "instances_train.json"
+    labels.with_name("instances_val.json").write_bytes(labels.read_bytes())
+    (tmp_path / "set" / "val").symlink_to("train")
+    assert train(tmp_path / "set", tmp_path / "run") == 0
+    assert main(["ablate", str(tmp_path / "run"), "--no-refine"]) == 0
+    held_out = [image.id for image in load_training_splits(tmp_path / "set")[1].images]
+    report = report_of(tmp_path / "run")
+    assert report["tuning"]["ids"] == report["reporting"]["ids"] == held_out and len(held_out) == 6
+
+
+def test_fit_adds_heads_to_a_checkpoint_and_keeps_its_own_nms_unless_they_win(scenes, tmp_path, capsys):
+    stock, run = tmp_path / "stock", tmp_path / "run"
+    save_stock_run("faster", stock)
+    command = ["fit", "--config", stock / "config.yaml", "--data", scenes, "--output", run, "--steps", 2]
+    command = [*map(str, command), "--tune-split", "test", "--split", "val"]
+    assert main(command) == 0
+    report = report_of(run)
+    assert (report["tuning"]["split"], report["reporting"]["split"]) == ("test", "val")
+    assert report["rows"][0]["name"] == "As given" and report["rows"][0]["pipeline"].startswith("nms(")
+    assert str(Predictor(run).pipeline) == report["rows"][-1]["pipeline"]
+    assert Predictor(run).class_names == ("disc", "tile", "wedge")
+    first = weights(run)
+    assert main(command) == 0 and same_weights(first, weights(run))
+    assert main([*command, "--weights", str(run / "model_final.pth")]) == 2
+    assert "other weights or data" in capsys.readouterr().err
+
+
+def test_a_stock_checkpoints_class_names_travel_with_its_best_yaml(scenes, tmp_path):
+    save_stock_run("faster", tmp_path / "stock")
+    config = tmp_path / "zoo.yaml"
+    config.write_text("_BASE_: stock/config.yaml\nDATASETS:\n  TRAIN: [coco_2017_train]\n")
+    flags = ["--config", config, "--weights", tmp_path / "stock" / "model_final.pth", "--data", scenes]
+    assert main(["ablate", *map(str, flags), "--output", str(tmp_path / "out")]) == 0
+    assert Predictor(tmp_path / "out" / "best.yaml").class_names == ("disc", "tile", "wedge")
+
+
+@pytest.mark.parametrize("command", [["ablate"], ["learn-nms", "yesnet", "--steps", "1"]])
+def test_weights_may_be_a_url(command, scenes, tmp_path, monkeypatch):
+    save_stock_run("faster", tmp_path)
+    url, asked = "detectron2://zoo/model_final.pth", []
+
+    def download(location, **_):
+        asked.append(location)
+        return str(tmp_path / "model_final.pth")
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("detectron2.utils.file_io.PathManager.get_local_path", download)
+    assert main([*command, "--config", "config.yaml", "--weights", url, "--data", str(scenes)]) == 0
+    assert asked == [url]

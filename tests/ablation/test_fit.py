@@ -6,11 +6,14 @@ import zlib
 
 import numpy as np
 import pytest
+from toy_detector import loose_detector
 
-from softer_iou import Detections, Predictor, UserError
+from softer_iou import Detections, Predictor, UserError, fit_model
 from softer_iou.cli import main
 from softer_iou.data import generate_scenes, load_dataset
+from softer_iou.detectors.frozen import HeadSettings
 from softer_iou.evaluation import evaluate, read_results
+from softer_iou.training.settings import Schedule
 
 THEIR_NAMES = {"disc": "coin", "tile": "tile", "wedge": "wedge"}
 
@@ -122,3 +125,25 @@ def test_nothing_is_overwritten_and_no_option_is_ignored(data, fitted, tmp_path,
         assert cli(*common, *flags) == 2 and message in capsys.readouterr().err
     assert cli("export", run) == 2 and "Detectron2" in capsys.readouterr().err
     assert (run / "detections.npz").read_bytes() == (fitted[0] / "detections.npz").read_bytes()
+
+
+def test_a_module_is_fitted_once_and_its_run_gives_the_tuned_row(data, tmp_path):
+    (folder, datasets), model = data, loose_detector(*data[1])
+    schedule = Schedule(steps=120, learning_rate=4e-3, warmup_steps=10)
+    settings = HeadSettings(schedule=schedule, images_per_step=2, neck_channels=32, branch={"fc_dim": 64})
+    findings = fit_model(model, folder, tmp_path, settings=settings)
+    assert findings.baseline.name == "As given" and findings.tuned.change > 3
+    assert {"Correction from the boxes alone", "Correction after the IoU branch"} <= {
+        r.name for r in findings.rows
+    }
+    model.calls.clear()
+    assert fit_model(model, folder, tmp_path, settings=settings).tuned.metrics == findings.tuned.metrics
+    assert model.calls == []
+
+    found = Predictor(tmp_path, score_threshold=0, model=model)([image.path for image in datasets[2].images])
+    ap = evaluate(Detections.join_images(found), datasets[2])["AP"]
+    assert ap == pytest.approx(findings.tuned.metrics["AP"], abs=0.05)
+    with pytest.raises(UserError, match="model="):
+        Predictor(tmp_path)
+    with pytest.raises(UserError, match="other weights"):
+        Predictor(tmp_path, model=loose_detector(*datasets, seed=1))

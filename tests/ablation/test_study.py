@@ -125,11 +125,12 @@ def test_tuning_is_repeatable_and_blind_to_the_reporting_split(small_splits, spl
 
 
 def test_a_configured_pipeline_that_needs_the_network_is_the_baseline_too(small_splits, tmp_path):
-    configured = "rescore | soft_nms | top(100) | refine(steps=20, step_size=4)"
-    findings = study(small_splits, tmp_path, configured=configured)
-    assert findings.baseline.pipeline == configured
-    assert findings.tuned.metrics["AP"] >= findings.baseline.metrics["AP"]
-    assert findings.tuned.pipeline.startswith(configured)
+    configured = "rescore(iou_power=6) | nms | top(100) | refine(steps=20, step_size=1)"
+    findings = study(small_splits, tmp_path, configured=configured, fields={"pred_iou", "context"})
+    assert findings.baseline.pipeline == findings.tuned.pipeline == configured
+    assert findings.tuned.metrics["AP"] > 5 + max(
+        row.metrics["AP"] for row in findings.rows if "refine" not in row.pipeline
+    )
 
 
 def test_the_budget_rules_out_the_iou_head(small_splits, tmp_path, monkeypatch):

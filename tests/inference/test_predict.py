@@ -7,12 +7,12 @@ import pytest
 import torch
 from PIL import Image
 from running import results
-from softer_iou.detectors.detectron2.source import DetectorSource
 
-from softer_iou import Detections, Predictor, UserError
+from softer_iou import Detections, IoUNet, Predictor, UserError
 from softer_iou.ablation.learning.remover import remover_pipeline
 from softer_iou.cli import main
 from softer_iou.data import load_dataset, read_image
+from softer_iou.detectors.opening import open_run
 from softer_iou.detectors.with_branch import judge
 from softer_iou.inference.drawing import draw_detections
 from softer_iou.postprocess.learned.remover import Remover
@@ -66,14 +66,38 @@ def test_refinement_raises_the_predicted_iou(trained_run, photos):
 def test_the_tuned_pipeline_is_used_only_with_its_own_weights(trained_run, tmp_path, caplog):
     run = shutil.copytree(trained_run, tmp_path / "run")
     (run / "ablation").mkdir()
-    (run / "ablation" / "best.yaml").write_text(
-        DetectorSource(run, None, None).config_yaml("nms | top(3)", 0.125)
-    )
+    (run / "ablation" / "best.yaml").write_text(open_run(run).best_yaml("nms | top(3)", 0.125))
     assert (str(Predictor(run).pipeline), Predictor(run).score_threshold) == ("nms | top(3)", 0.125)
     content = torch.load(run / "model_final.pth")
     content["model"]["roi_heads.box_head.fc1.bias"] += 1
     torch.save(content, run / "model_final.pth")
-    assert Predictor(run).score_threshold != 0.125 and "other weights" in caplog.text
+    for given in (run, run / "ablation" / "best.yaml"):
+        caplog.clear()
+        predictor, own = Predictor(given), Predictor(trained_run)
+        assert (predictor.pipeline, predictor.score_threshold) == (own.pipeline, own.score_threshold)
+        assert "other weights" in caplog.text
+
+
+def test_another_detectors_boxes_get_what_iou_net_gives(trained_run, photos, tmp_path):
+    entry = {"image_id": photos[0].stem, "category_name": "coin", "bbox": [20, 30, 40, 50], "score": 0.9}
+    (tmp_path / "theirs.json").write_text(json.dumps([entry]))
+    flags = [
+        "--detections",
+        tmp_path / "theirs.json",
+        "--class-map",
+        "coin=disc",
+        "--output",
+        tmp_path / "out",
+    ]
+    assert predict(trained_run, photos[0], *flags) == 0
+    [found] = json.loads((tmp_path / "out" / "predictions.json").read_text())
+    expected = IoUNet(trained_run)(photos[0], Detections([[20, 30, 60, 80]], [0.9], [0]))
+    assert found["bbox"][:2] == pytest.approx(expected.boxes[0, :2].tolist()) and found["bbox"][0] != 20
+
+
+def test_a_threshold_must_be_a_number(trained_run, photos, tmp_path, capsys):
+    assert predict(trained_run, photos[0], "--threshold", "nan", "--output", tmp_path) == 2
+    assert "must be a number" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("remover", ["run/learned/yesnet/remover.pth", "elsewhere/remover.pth"])
@@ -82,7 +106,7 @@ def test_a_moved_run_keeps_its_tuned_remover(remover, trained_run, photos, tmp_p
     Remover("yesnet").save(tmp_path / remover)
     (run / "ablation").mkdir()
     (run / "ablation" / "best.yaml").write_text(
-        DetectorSource(run, None, None).config_yaml(str(remover_pipeline(tmp_path / remover, 100)), 0)
+        open_run(run).best_yaml(str(remover_pipeline(tmp_path / remover, 100)), 0)
     )
     before = Predictor(run)(photos[0])
     moved = Predictor(run.rename(tmp_path / "the lab's run"))

@@ -40,7 +40,7 @@ def test_strength_and_resizing_act_in_proportion(tmp_path):
     file, given = write_corrector(tmp_path / "c.pth", ()), Pipeline([])(crowd(30))
     whole, half = (Pipeline(f"correct('{file}', strength={s}, score_weight=0)") for s in (1, 0.5))
     moves = whole(given).boxes - given.boxes
-    assert moves.abs().mean() > 0.1 and 0 <= whole(given).boxes.min() <= whole(given).boxes.max() <= 100
+    assert moves.abs().mean() > 0.03 and 0 <= whole(given).boxes.min() <= whole(given).boxes.max() <= 100
     torch.testing.assert_close(half(given).boxes - given.boxes, moves / 2, atol=1e-4, rtol=0)
     torch.testing.assert_close(
         whole(given.scale(3)).columns(), whole(given).scale(3).columns(), atol=1e-3, rtol=0

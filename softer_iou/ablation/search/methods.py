@@ -44,8 +44,8 @@ def capped(spec: str | Pipeline, cap: int) -> Pipeline:
 def lacking(pipeline: Pipeline, fields: frozenset[str], split: LabelledCandidates) -> str:
     """What `pipeline` would need beyond `fields` and the scores of `split`, in words; "" if nothing."""
     needs = pipeline.needs - fields
-    if "pred_iou" in needs:  # without an IoU branch, what else it would give goes unsaid
-        needs &= {"pred_iou", "box_std"}
+    if "pred_iou" not in fields and needs - {"box_std", "features"}:
+        return "an IoU branch"
     if not needs and pipeline.needs_probabilities and not split.has_probabilities:
         return "scores from 0 to 1 (some are negative, as logits are: apply a sigmoid first)"
     return " and ".join(sorted({_LACKS.get(need, "an IoU branch that regresses boxes") for need in needs}))

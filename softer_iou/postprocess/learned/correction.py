@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from softer_iou.nn.corrector import Corrector, gather_evidence
-from softer_iou.ops.geometry import is_proper, sides
+from softer_iou.ops.geometry import sides
 from softer_iou.ops.settings import check_settings
 from softer_iou.postprocess.detections import Detections
-from softer_iou.postprocess.fields import SECOND_REGRESSION
 from softer_iou.postprocess.learned.weights_file import load_network
 from softer_iou.postprocess.registry import register_stage
 
@@ -39,17 +38,18 @@ class LearnedCorrector(Corrector):
         self.inputs, self.learned_on = inputs, learned_on
         self.settings = {"inputs": inputs, "learned_on": learned_on, **sizes}
 
-    @torch.no_grad()
     def predict(self, detections: Detections, members: Tensor | None = None) -> Corrected:
         """The mean opinion of all members, or for each row that of the one that `members` (n,) names."""
-        with torch.autocast("cpu", enabled=False):
+        no_gradients = torch.no_grad() if torch.jit.is_tracing() else torch.inference_mode()  # the faster
+        with no_gradients, torch.autocast("cpu", enabled=False):
             evidence = gather_evidence(detections.columns(), self.inputs)
             boxes, log_std, iou_logit, score_logit = (
                 output.mean(0) if members is None else output[members, torch.arange(len(members))]
                 for output in self(evidence)
             )
-        usable = (is_proper(boxes) & is_proper(detections.boxes))[:, None]
-        std = torch.where(usable, log_std.exp() * sides(boxes), torch.inf)
+        size = sides(boxes)
+        usable = (size.minimum(sides(evidence.start)) > 0).all(1, keepdim=True)
+        std = torch.where(usable, log_std.exp() * size, torch.inf)
         boxes = torch.where(usable, boxes, detections.boxes)
         return Corrected(boxes, std, iou_logit.sigmoid(), evidence.prior, score_logit.sigmoid())
 
@@ -66,7 +66,6 @@ def weigh(d: Detections, corrected: Corrected, strength: float, score_weight: fl
         scores=scores + 0 * d.scores,  # a score that is not finite stays so
         box_std=corrected.box_std,
         pred_iou=corrected.pred_iou,
-        **dict.fromkeys((*SECOND_REGRESSION, "next_scores")),
     )
 
 

@@ -1,6 +1,7 @@
 """The file of a small learned stage: a version, the network's constructor arguments and its weights."""
 
 import io
+import os
 import pickle
 from collections.abc import Callable
 from functools import lru_cache
@@ -25,14 +26,15 @@ def to_bytes(network: nn.Module, settings: dict[str, Any]) -> bytes:
 
 def load_network(path: str | Path, build: Callable[..., Network], command: str) -> Network:
     """Read a file that `command` wrote, without running any code. It is read again only when it changes."""
-    if not Path(path).is_file():
-        raise UserError(f"there is no file of weights at {path}; `softer-iou {command}` writes one")
-    stat = Path(path).stat()
-    return _load(Path(path).absolute(), build, command, stat.st_mtime_ns, stat.st_ino)
+    try:
+        stat = os.stat(path)  # noqa: PTH116 (this runs for each image, and pathlib is several times slower)
+    except OSError:
+        raise UserError(f"there is no file of weights at {path}; `softer-iou {command}` writes one") from None
+    return _load(path, build, command, stat.st_mtime_ns, stat.st_ino)
 
 
 @lru_cache(maxsize=16)
-def _load(path: Path, build: Callable[..., nn.Module], command: str, *_stamp: int) -> Any:
+def _load(path: str | Path, build: Callable[..., nn.Module], command: str, *_stamp: int) -> Any:
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
         if content["version"] > VERSION:
