@@ -24,18 +24,19 @@ def add_softer_iou_config(cfg: CfgNode) -> None:
                 "LOSS_WEIGHT": 0.5,  # of the KL loss
             },
             "IOU": {
-                "ENABLED": True,
-                "HEAD": "edges",
-                "RECLASSIFY": True,
-                "POOLER_TYPE": "PrRoI",
-                "POOLER_RESOLUTION": 10,
-                "MARGIN": 0.2,
-                "FC_DIM": 256,
-                "BOXES_PER_IMAGE": 32,
-                "PRED_BOXES_PER_IMAGE": 48,
-                "MIN_IOU": 0.4,
-                "LOSS_WEIGHT": 5.0,
-                "REGRESS_LOSS_WEIGHT": 0.25,
+                "ENABLED": True,  # the IoU branch
+                "HEAD": "edges",  # or "bands", which the shipped configs choose, or IoU-Net's "fc"
+                "RECLASSIFY": True,  # also give a second class score
+                "POOLER_TYPE": "PrRoI",  # `refine` needs this one
+                "POOLER_RESOLUTION": 10,  # the cells a side of the grid of "edges" and "fc"
+                "MARGIN": 0.2,  # that grid reaches this share of the box's side past each edge
+                "FC_DIM": 256,  # the width of the fully connected layers
+                "BOXES_PER_IMAGE": 32,  # training boxes made from the true ones
+                "PRED_BOXES_PER_IMAGE": 48,  # the most that are made from the detector's own
+                "MIN_IOU": 0.4,  # the lowest IoU of either
+                "LOSS_WEIGHT": 5.0,  # of the losses on the IoU
+                "REGRESS_LOSS_WEIGHT": 0.25,  # of the losses on the better box
+                "FEATURE_GRADIENT": 1.0,  # the share of the branch's gradient that reaches the backbone
             },
             # The rest is read by our commands only.
             "DATA": "",  # the dataset's path, in place of DATASETS
@@ -51,6 +52,7 @@ def add_softer_iou_config(cfg: CfgNode) -> None:
                 "OPTIMIZER": "SGD",  # or "AdamW"
                 "BACKBONE_LR_FACTOR": 1.0,  # multiplies the learning rate of the ImageNet layers
                 "IOU_LR_FACTOR": 1.0,  # multiplies the learning rate of the IoU branch
+                "IOU_MUON": False,  # under AdamW, Muon updates the IoU branch's weight matrices
                 "CLIP_NORM": 10.0,  # the largest norm of the whole gradient; 0 is no limit
                 "DECAY_FROM": 0.6,  # the share of the run after which WarmupLinearLR falls
             },
@@ -80,7 +82,7 @@ def pipeline_spec(cfg: CfgNode) -> str:
 def default_pipeline_spec(cfg: CfgNode, has_variance: bool) -> str:
     """The best pipeline that the configured IoU branch allows, for boxes that come with σ or without."""
     ours = cfg.MODEL.SOFTER_IOU
-    regress = ours.IOU.ENABLED and ours.IOU.HEAD == "edges"
+    regress = ours.IOU.ENABLED and ours.IOU.HEAD != "fc"
     if not (has_variance or ours.IOU.ENABLED):
         return stock_pipeline_spec(cfg)
     stages = {

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from softer_iou.modeling.candidates import wh_tensor
 from softer_iou.modeling.config import pipeline_spec
+from softer_iou.modeling.fine_fpn import FINE_FEATURE
 from softer_iou.nn.iou_branch import Features, IoUBranch
 from softer_iou.nn.iou_samples import TrainingImage
 from softer_iou.nn.pooler import PyramidPooler
@@ -23,6 +24,9 @@ def branch_arguments(
     settings, branch = cfg.MODEL.SOFTER_IOU.IOU, None
     if settings.ENABLED:
         scales = [1 / input_shape[name].stride for name in in_features]
+        finer = input_shape.get(FINE_FEATURE)
+        if finer is not None and 2 * finer.stride != input_shape[in_features[0]].stride:
+            finer = None
         branch = IoUBranch(
             in_features=in_features,
             in_channels=input_shape[in_features[0]].channels,
@@ -37,6 +41,8 @@ def branch_arguments(
             min_iou=settings.MIN_IOU,
             loss_weight=settings.LOSS_WEIGHT,
             regress_loss_weight=settings.REGRESS_LOSS_WEIGHT,
+            feature_gradient=settings.FEATURE_GRADIENT,
+            finer_feature=None if finer is None else (FINE_FEATURE, finer.channels),
         )
     return {"iou_branch": branch, "pipeline": pipeline_spec(cfg)}
 

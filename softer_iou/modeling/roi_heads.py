@@ -58,7 +58,10 @@ class SofterROIHeads(RoiHeadsWithPipeline, StandardROIHeads):
         losses = self.box_predictor.losses(predictions, proposals)
         logits, deltas = predictions[0].detach(), predictions[1].detach()
         if self.iou_branch is not None:
-            losses |= self.iou_losses(self._select(logits, deltas, proposals)[0], features, targets)
+            candidates, rows = self._select(logits, deltas, proposals)
+            # A candidate that began at a true box is better than any that the branch will meet later.
+            from_truth = torch.cat([_is_true_box(proposal) for proposal in proposals])[rows]
+            losses |= self.iou_losses(candidates[~from_truth], features, targets)
         if self.train_on_pred_boxes:
             for proposal, own in zip(proposals, deltas.split([len(p) for p in proposals]), strict=True):
                 proposal.proposal_boxes = Boxes(self._regress(proposal, own))
@@ -103,3 +106,11 @@ class SofterROIHeads(RoiHeadsWithPipeline, StandardROIHeads):
         own = of_class(deltas, torch.arange(len(boxes), device=boxes.device), proposal.gt_classes)
         moved = self.box_predictor.box2box_transform.apply_deltas(own, boxes)
         return clip(moved, boxes.new_tensor(proposal.image_size[::-1]))
+
+
+def _is_true_box(sampled: Instances) -> Tensor:
+    """Which of an image's sampled proposals are the true boxes that Detectron2 adds to them."""
+    boxes = sampled.proposal_boxes.tensor
+    if not sampled.has("gt_boxes"):
+        return boxes.new_zeros(len(boxes), dtype=torch.bool)
+    return (boxes == sampled.gt_boxes.tensor).all(1)

@@ -1,4 +1,8 @@
-"""The IoU branch's networks: from a box's pooled features to what is predicted about it."""
+"""The heads that read one grid pooled over the box, and the layers that all heads share.
+
+Shapes: N boxes, C channels, and a grid of S × S cells. `pooled` is (N, C, S, S), `classes` (N,), and
+`geometry` (N, 6), from `box_geometry`. Corner deltas move an edge in tenths of the box's side.
+"""
 
 from typing import NamedTuple
 
@@ -6,38 +10,83 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from softer_iou.ops.geometry import sides
+
+GEOMETRY = 6  # the width of `box_geometry`
+_USUAL_SIDE = 100  # pixels
+_BORDER_DECAY = 8  # per side of the box between its edge and the image's
+IOU_PRIOR_LOGIT = 0.85  # an untrained head predicts an IoU of 0.7
+
 
 class IoUOutput(NamedTuple):
-    """Per box. The last three describe the box after a second regression, where the head has one."""
+    """What a head predicts. All but the first are None where the head does not regress boxes.
+
+    Attributes:
+        raw_iou: (N,), which the head's `iou` turns into the box's IoU.
+        deltas, log_var: (N, 4) corner deltas to a better box, and the logarithm of their variance.
+        next_raw_iou: (N,) likewise for that better box.
+        line_log_probs: (N, 4, L) the band head's belief that each edge lies on each of its lines.
+    """
 
     raw_iou: Tensor
     deltas: Tensor | None = None
     log_var: Tensor | None = None
     next_raw_iou: Tensor | None = None
+    line_log_probs: Tensor | None = None
 
 
-def _fc(inputs: int, outputs: int) -> nn.Linear:
+def box_geometry(boxes: Tensor, image_wh: Tensor) -> Tensor:
+    """(N, 6): each box's log size, and how near each edge is to the border of its (N, 2) image.
+
+    An object that the border cuts off ends there, which the features cannot show.
+    """
+    size = sides(boxes).clamp(min=1)
+    to_border = torch.cat([boxes[:, :2], image_wh - boxes[:, 2:]], 1).clamp(min=0) / size
+    return torch.cat([(size[:, :2] / _USUAL_SIDE).log(), 2 * (-_BORDER_DECAY * to_border).exp()], 1)
+
+
+def normalized(x: Tensor, width: int) -> Tensor:
+    """(..., width) with a mean of 0 and a variance of 1 along the last axis."""
+    return F.layer_norm(x, (width,))
+
+
+def hidden_layer(inputs: int, outputs: int) -> nn.Linear:
+    """A layer that keeps its input's variance."""
     layer = nn.Linear(inputs, outputs)
     nn.init.kaiming_uniform_(layer.weight, a=1)
     nn.init.zeros_(layer.bias)
     return layer
 
 
-def _output(inputs: int, outputs: int, bias: float = 0.0) -> nn.Linear:
+def output_layer(inputs: int, outputs: int, bias: float = 0.0) -> nn.Linear:
+    """A layer that starts by giving nearly `bias`."""
     layer = nn.Linear(inputs, outputs)
     nn.init.normal_(layer.weight, std=1e-3)
     nn.init.constant_(layer.bias, bias)
     return layer
 
 
-def _per_class(num_classes: int, width: int) -> nn.Embedding:
+def per_class(num_classes: int, width: int) -> nn.Embedding:
+    """A vector for each class, zero at first. Name it `class_*`, so that new classes reset it."""
     return nn.Embedding.from_pretrained(torch.zeros(num_classes, width), freeze=False)
 
 
-def _with_neighbours(lines: Tensor) -> Tensor:
+def with_neighbours(lines: Tensor) -> Tensor:
     """(..., n, width) to (..., n, 3·width): each line beside the one before and the one after."""
     padded = F.pad(lines, (0, 0, 1, 1))
     return torch.cat([padded[..., :-2, :], lines, padded[..., 2:, :]], -1)
+
+
+class LogitIoU(nn.Module):
+    """A head that predicts the logit of an IoU, and learns it by cross-entropy."""
+
+    @staticmethod
+    def iou(raw: Tensor) -> Tensor:
+        return raw.sigmoid()
+
+    @staticmethod
+    def iou_loss(raw: Tensor, true_iou: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(raw, true_iou, reduction="sum")
 
 
 class FcHead(nn.Module):
@@ -47,8 +96,8 @@ class FcHead(nn.Module):
 
     def __init__(self, channels: int, size: int, num_classes: int, fc_dim: int) -> None:
         super().__init__()
-        self.fc1, self.fc2 = _fc(channels * size**2, fc_dim), _fc(fc_dim, fc_dim)
-        self.class_iou = _output(fc_dim, num_classes)
+        self.fc1, self.fc2 = hidden_layer(channels * size**2, fc_dim), hidden_layer(fc_dim, fc_dim)
+        self.class_iou = output_layer(fc_dim, num_classes)
 
     def forward(self, pooled: Tensor, classes: Tensor, geometry: Tensor) -> IoUOutput:
         x = F.relu(self.fc2(F.relu(self.fc1(pooled.flatten(1))))).float()
@@ -64,7 +113,7 @@ class FcHead(nn.Module):
         return F.smooth_l1_loss(raw, 4 * (true_iou - 0.75), reduction="sum")
 
 
-class EdgeHead(nn.Module):
+class EdgeHead(LogitIoU):
     """Finds each edge among the columns or rows of the pooled grid, then judges the box and the moved box.
 
     All cells share their weights, and so do all lines, which is why it learns from far fewer boxes than
@@ -75,21 +124,22 @@ class EdgeHead(nn.Module):
     """
 
     regresses, levels_finer = True, 1
-    GEOMETRY, WIDTH = 6, 64
+    WIDTH = 64
+    PRIOR_DECAY = 0.6  # of a line's logit, per corner delta between it and the edge
 
     def __init__(self, channels: int, size: int, num_classes: int, fc_dim: int, margin: float) -> None:
         super().__init__()
         width = self.WIDTH
         self.cell, self.centre = nn.Linear(channels, width), nn.Linear(channels, 2 * width)
         self.position = nn.Parameter(torch.zeros(size, size, width))
-        self.class_cell, self.class_state = _per_class(num_classes, width), _per_class(num_classes, fc_dim)
+        self.class_cell, self.class_state = per_class(num_classes, width), per_class(num_classes, fc_dim)
         self.columns, self.rows = nn.Linear(6 * width, width), nn.Linear(6 * width, width)
-        self.fc1, self.fc2 = _fc(2 * size * width, fc_dim), _fc(fc_dim, fc_dim)
-        self.geometry = nn.Linear(self.GEOMETRY, fc_dim)
+        self.fc1, self.fc2 = hidden_layer(2 * size * width, fc_dim), hidden_layer(fc_dim, fc_dim)
+        self.geometry = nn.Linear(GEOMETRY, fc_dim)
         self.line, self.hint = nn.Linear(3 * width, width), nn.Linear(fc_dim, 2 * width)
-        self.edge_pred, self.shift_pred = _output(width, 4), _output(fc_dim, 4)
+        self.edge_pred, self.shift_pred = output_layer(width, 4), output_layer(fc_dim, 4)
         self.shape = nn.Linear(12, fc_dim)
-        self.log_var_pred, self.iou_pred = _output(fc_dim, 4), _output(fc_dim, 2, bias=0.85)  # IoU 0.7
+        self.log_var_pred, self.iou_pred = output_layer(fc_dim, 4), output_layer(fc_dim, 2, IOU_PRIOR_LOGIT)
         # Each line's distance from x1, y1, x2 and y2, in corner deltas.
         centres = 10 * ((torch.arange(size) + 0.5) / size * (1 + 2 * margin) - margin)
         self.distances: Tensor
@@ -101,10 +151,10 @@ class EdgeHead(nn.Module):
         state = self.fc1(lines.flatten(1)) + self.class_state(classes) + self.geometry(geometry)
         state = F.relu(self.fc2(F.relu(state)))
         hints = torch.stack(self.hint(state).chunk(2, 1), 1)
-        lines, state = F.relu(self.line(_with_neighbours(lines)) + hints[:, :, None]).float(), state.float()
+        lines, state = F.relu(self.line(with_neighbours(lines)) + hints[:, :, None]).float(), state.float()
         with torch.autocast(state.device.type, enabled=False):
             logits, offsets = torch.cat(self.edge_pred(lines).chunk(2, 3), 1).unbind(3)
-            weights = (logits + self.prior - 0.6 * self.distances.abs()).softmax(2)
+            weights = (logits + self.prior - self.PRIOR_DECAY * self.distances.abs()).softmax(2)
             places = self.distances + offsets
             mean = (weights * places).sum(2)
             spread = (weights * (places - mean[..., None]).abs()).sum(2)
@@ -123,33 +173,32 @@ class EdgeHead(nn.Module):
         shift = shift + self.class_cell(classes)[:, None, None]
         cells = F.relu(torch.addcmul(shift + self.position, self.cell(x), 1 + gain))
         lines = [
-            layer(_with_neighbours(torch.cat([cells.mean(axis), cells.amax(axis)], 2)))
+            layer(with_neighbours(torch.cat([cells.mean(axis), cells.amax(axis)], 2)))
             for axis, layer in ((1, self.columns), (2, self.rows))
         ]
         return F.relu(torch.stack(lines, 1))
 
-    @staticmethod
-    def iou(raw: Tensor) -> Tensor:
-        return raw.sigmoid()
-
-    @staticmethod
-    def iou_loss(raw: Tensor, true_iou: Tensor) -> Tensor:
-        return F.binary_cross_entropy_with_logits(raw, true_iou, reduction="sum")
-
 
 class Classifier(nn.Module):
-    """A second opinion on the class. It learns on the detector's candidates, where the hard cases are."""
+    """A second opinion on the class. It learns on the detector's candidates, where the hard cases are.
+
+    Args:
+        sees_scene: it also reads the mean feature of the whole image, and the box's geometry.
+    """
 
     SIZE = 3
 
-    def __init__(self, channels: int, num_classes: int, fc_dim: int) -> None:
+    def __init__(self, channels: int, num_classes: int, fc_dim: int, sees_scene: bool) -> None:
         super().__init__()
         self.fc1, self.fc2 = nn.Linear(channels * self.SIZE**2, fc_dim), nn.Linear(fc_dim, fc_dim)
-        self.class_logits = _output(fc_dim, num_classes + 1)
+        self.class_logits = output_layer(fc_dim, num_classes + 1)
+        self.scene = nn.Linear(channels + GEOMETRY, fc_dim) if sees_scene else None
 
-    def forward(self, pooled: Tensor) -> Tensor:
-        """Logits of each class and, last, of the background."""
-        x = F.layer_norm(pooled.flatten(1), (self.fc1.in_features,))
-        x = F.relu(self.fc2(F.relu(self.fc1(x)))).float()
+    def forward(self, pooled: Tensor, scene: Tensor | None) -> Tensor:
+        """Logits of each class and, last, of the background. `scene` is (N, C + 6), if it sees one."""
+        x = self.fc1(normalized(pooled.flatten(1), self.fc1.in_features))
+        if self.scene is not None:
+            x = x + self.scene(scene)
+        x = F.relu(self.fc2(F.relu(x))).float()
         with torch.autocast(x.device.type, enabled=False):
             return self.class_logits(x)

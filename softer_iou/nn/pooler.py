@@ -42,14 +42,22 @@ class PyramidPooler(nn.Module):
         level = (4 + torch.log2(side / 224 + 1e-8)).floor() + round(math.log2(self.scales[0]))
         return level.clamp(0, len(self.scales) - 1).long()
 
-    def pool(self, features: Sequence[Tensor], boxes: Tensor, images: Tensor, levels: Tensor) -> Tensor:
-        size = self.output_size
+    def pool(
+        self,
+        features: Sequence[Tensor],
+        boxes: Tensor,
+        images: Tensor,
+        levels: Tensor,
+        size: tuple[int, int] | None = None,
+    ) -> Tensor:
+        """(N, C, rows, columns) for (N, 4) boxes. `size` gives rows and columns in place of `output_size`."""
+        size = size or (self.output_size, self.output_size)
         if self.pooler_type == "PrRoI":
             return prroi_pool_pyramid(features, boxes, images, levels, size, self.scales)
         from torchvision.ops import roi_align, roi_pool  # an optional package
 
         rois = torch.cat([images[:, None].to(boxes), boxes], 1)
-        pooled = boxes.new_zeros(len(boxes), features[0].shape[1], size, size)
+        pooled = boxes.new_zeros(len(boxes), features[0].shape[1], *size)
         for index, (level, scale) in enumerate(zip(features, self.scales, strict=True)):
             rows = (levels == index).nonzero()[:, 0]
             if self.pooler_type == "ROIPool":

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -35,11 +35,16 @@ class FeatureMaps:
 
 
 class BranchContext:
-    """A `Context`. Boxes come and go in original pixels, and the branch computes in `dtype`."""
+    """A `Context`. Boxes come and go in original pixels, and the branch computes in `dtype`.
+
+    `describe` tells the band head each box's class score, and `predict_iou` judges by the pixels alone.
+    """
 
     def __init__(self, branch: IoUBranch, maps: FeatureMaps, dtype: torch.dtype = torch.float32) -> None:
-        self._branch, self._maps, self._dtype = branch, maps, dtype
+        self._branch, self._dtype = branch, dtype
         self.input_scale, self.image_sizes = maps.input_scale, maps.image_wh
+        with torch.no_grad(), self._precision():
+            self._maps = replace(maps, by_name=branch.prepare(maps.by_name))
 
     def predict_iou(self, boxes: Tensor, classes: Tensor, images: Tensor, start_boxes: Tensor) -> Tensor:
         scale, maps = self.input_scale.repeat(1, 2)[images], self._maps
@@ -58,7 +63,12 @@ class BranchContext:
         scale = self.input_scale.repeat(1, 2)[images]
         with self._precision():
             fields = self._branch.describe(
-                maps.by_name, boxes * scale, detections.classes, images, maps.input_wh
+                maps.by_name,
+                boxes * scale,
+                detections.classes,
+                images,
+                maps.input_wh,
+                detections.class_scores,
             )
         if "next_boxes" in fields:
             moved = clip(fields["next_boxes"] / scale, maps.image_wh[images])

@@ -6,6 +6,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from softer_iou.training.muon import Muon, hidden_matrices
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -23,6 +25,7 @@ class Schedule:
         seed: with a step's number, it seeds torch's generator for that step.
         checkpoint_period: the steps between checkpoints, if there is a folder for them; 0 saves the last.
         evaluation_period: the steps between calls of the loop's `evaluate`; 0 is never.
+        muon: Muon updates the weight matrices, and AdamW only the rest.
     """
 
     RATE_NAME: ClassVar[str] = "the learning rate"  # what the user is told to lower
@@ -36,10 +39,14 @@ class Schedule:
     seed: int = 0
     checkpoint_period: int = 500
     evaluation_period: int = 0
+    muon: bool = False
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         """An optimizer for the parameters that require gradients, each group at its highest rate."""
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        if self.muon:
+            group = {"params": parameters, "lr": self.learning_rate, "weight_decay": self.weight_decay}
+            return Muon([group], hidden_matrices(model))
         return torch.optim.AdamW(parameters, self.learning_rate, weight_decay=self.weight_decay, fused=True)
 
     def factor(self, step: int) -> float:

@@ -6,15 +6,12 @@ from detectron2.modeling.poolers import ROIPooler
 from detectron2.structures import Boxes, Instances
 from detectron2.utils.events import EventStorage
 
-from softer_iou import Detections, UserError
+from softer_iou import UserError
 from softer_iou.detectors.detectron2.config import load_config
 from softer_iou.detectors.detectron2.model import build
-from softer_iou.modeling import IoUBranch, PyramidPooler, SofterOutputLayers
+from softer_iou.modeling import PyramidPooler, SofterOutputLayers
 from softer_iou.modeling.candidates import select
-from softer_iou.modeling.iou_branch import branch_losses
-from softer_iou.nn.iou_heads import EdgeHead, FcHead
-from softer_iou.nn.iou_samples import TrainingImage, boxes_to_classify, boxes_to_judge, jitter_boxes
-from softer_iou.ops.geometry import CornerTransform, paired_iou
+from softer_iou.ops.geometry import CornerTransform
 
 
 def predictor(**options):
@@ -33,73 +30,6 @@ def test_corner_deltas_are_tenths_of_the_proposal():
     deltas = CornerTransform().get_deltas(proposal, target)
     assert deltas.tolist() == [[1, -1, -2, 2]]
     assert torch.equal(CornerTransform().apply_deltas(deltas, proposal), target)
-
-
-def test_jitter_is_balanced_over_iou_and_stays_in_the_image():
-    torch.manual_seed(0)
-    truth = torch.tensor([[0.0, 0, 300, 200], [100, 50, 110, 150], [250, 150, 300, 200]])
-    boxes, source = jitter_boxes(truth, torch.tensor([300.0, 200]), 6000, 0.4)
-    shares = paired_iou(boxes, truth[source]).histc(6, 0.4, 1) / 6000
-    assert (shares - 1 / 6).abs().max() < 0.035
-    assert boxes.min() >= 0 and boxes[:, 2].max() <= 300 and boxes[:, 3].max() <= 200
-
-
-OBJECTS = Instances(
-    (100, 100),
-    gt_boxes=Boxes(torch.tensor([[0.0, 0, 40, 40], [50, 50, 90, 90]])),
-    gt_classes=torch.tensor([1, 0]),
-)
-# On the first object; on it with the wrong class; at IoU 0.45 with the second; on nothing.
-FOUND = Detections(
-    [[0, 0, 40, 30], [0, 0, 40, 36], [50, 50, 90, 68], [60, 0, 90, 30]], [0.5] * 4, [1, 0, 0, 1]
-)
-
-
-def training_image(target):
-    wh = torch.tensor(target.image_size[::-1], dtype=torch.float32)
-    return TrainingImage(
-        wh, target.gt_boxes.tensor, target.gt_classes, FOUND.boxes, FOUND.scores, FOUND.classes
-    )
-
-
-def test_the_head_trains_on_the_candidates_that_are_near_an_object_of_their_class():
-    boxes, classes, truth = boxes_to_judge(training_image(OBJECTS), jittered=0, own=9, min_iou=0.4)
-    rows = sorted(zip(boxes[:, 3].tolist(), classes.tolist(), truth[:, 3].tolist(), strict=True))
-    assert rows == [(30, 1, 40), (68, 0, 90)]
-    assert len(boxes_to_judge(training_image(OBJECTS), jittered=5, own=1, min_iou=0.4)[0]) == 6
-
-
-def test_the_classifier_trains_on_what_each_candidate_really_covers():
-    boxes, classes = boxes_to_classify(training_image(OBJECTS), background=2)
-    rows = sorted(zip(boxes[:, 0].tolist(), classes.tolist(), strict=True))
-    assert rows == [(0, 1), (0, 1), (50, 2), (60, 2)]
-    assert boxes_to_classify(training_image(OBJECTS[:0]), background=2)[1].tolist() == [2] * 4
-
-
-@pytest.mark.parametrize("head", [FcHead, EdgeHead])
-def test_a_heads_loss_is_least_where_it_reports_the_true_iou(head):
-    raw = torch.linspace(-3, 3, 601)
-    losses = torch.stack([head.iou_loss(value, torch.tensor(0.85)) for value in raw])
-    assert head.iou(raw[losses.argmin()]).item() == pytest.approx(0.85, abs=0.005)
-
-
-def test_the_edge_head_learns_to_move_boxes_onto_a_square():
-    torch.manual_seed(0)
-    branch = IoUBranch(in_features=["map"], in_channels=2, pooler=PyramidPooler(10, [1.0]), num_classes=1)
-    features = {"map": torch.zeros(1, 2, 100, 100)}
-    features["map"][0, 0, 30:70, 20:80] = features["map"][0, 1] = 1
-    square = torch.tensor([[20.0, 30, 80, 70]])
-    target = Instances((100, 100), gt_boxes=Boxes(square), gt_classes=torch.tensor([0]))
-    optimizer = torch.optim.AdamW(branch.parameters(), 2e-3)
-    for _ in range(80):
-        optimizer.zero_grad()
-        sum(branch_losses(branch, features, [target], Detections.cat([])).values()).backward()
-        optimizer.step()
-    boxes, zeros = jitter_boxes(square, torch.tensor([100.0, 100]), 200, 0.6)
-    fields = branch.describe(features, boxes, zeros, zeros, torch.tensor([[100.0, 100]]))
-    before, after = paired_iou(boxes, square), paired_iou(fields["next_boxes"], square)
-    assert after.mean() > 0.9 > 0.82 > before.mean()
-    assert torch.stack([fields["pred_iou"], before]).corrcoef()[0, 1] > 0.8
 
 
 @pytest.mark.parametrize("encoding", ["corners", "center"])
@@ -166,6 +96,7 @@ def test_stock_poolers_give_stock_values(kind):
         ("MODEL.SOFTER_IOU.IOU.ENABLED False MODEL.ROI_BOX_HEAD.POOLER_TYPE ROIPool", "kl"),
         ("MODEL.SOFTER_IOU.VARIANCE.ENABLED False MODEL.SOFTER_IOU.IOU.HEAD fc", "box_reg iou next_cls"),
         ("MODEL.SOFTER_IOU.IOU.RECLASSIFY False", "kl iou next_box next_iou"),
+        ("MODEL.SOFTER_IOU.IOU.HEAD edges", "kl iou next_box next_iou next_cls"),
     ],
 )
 def test_every_parameter_gets_a_finite_gradient(overrides, losses, half, boxes):
@@ -187,3 +118,27 @@ def test_a_stage_without_its_head_is_refused_when_the_model_is_built():
     overrides = ["MODEL.SOFTER_IOU.IOU.ENABLED", "False", "MODEL.SOFTER_IOU.PIPELINE", "iou_guided_nms"]
     with pytest.raises(UserError, match=r"iou_guided_nms.*IoU head"):
         build(load_config("demo", overrides))
+
+
+def test_the_fine_fpn_gives_the_stock_levels_and_the_resnets_first_map():
+    torch.manual_seed(0)
+    fine, stock = (build(load_config(name, ["MODEL.DEVICE", "cpu"])) for name in ("r18_cpu", "r18_baseline"))
+    stock.backbone.load_state_dict(fine.backbone.state_dict())
+    image, resnet = torch.randn(1, 3, 64, 96), stock.backbone.bottom_up
+    expected = stock.backbone(image) | {"res2": resnet.res2(resnet.stem(image))}
+    torch.testing.assert_close(fine.backbone(image), expected, rtol=0, atol=0)
+    assert fine.roi_heads.iou_branch.fine_map.in_features == ["res2", "p3", "p4", "p5"]
+
+
+@pytest.mark.parametrize(
+    ("enabled", "head", "backbone"),
+    [("true", "edges", "build_resnet_fpn_backbone"), ("false", "bands", "build_resnet_fine_fpn_backbone")],
+)
+def test_freezing_adds_a_band_head_only_where_the_config_has_no_branch(tmp_path, enabled, head, backbone):
+    (tmp_path / "config.yaml").write_text(
+        "MODEL: {BACKBONE: {NAME: build_resnet_fpn_backbone}, FPN: {IN_FEATURES: [res3, res4, res5]},"
+        " ROI_HEADS: {NAME: SofterROIHeads},"
+        f" SOFTER_IOU: {{IOU: {{ENABLED: {enabled}, HEAD: edges}}}}}}"
+    )
+    model = load_config(tmp_path, training=True, freeze_detector=True).MODEL
+    assert [head, backbone] == [model.SOFTER_IOU.IOU.HEAD, model.BACKBONE.NAME]

@@ -53,7 +53,7 @@ def load_config(
     if freeze_detector and not settings.get("MODEL.SOFTER_IOU.FREEZE_DETECTOR"):
         settings = {key: value for key, value in settings.items() if not key.startswith("SOLVER.")}
         # Rounding in the detector does not matter to the heads that learn on its features.
-        changes = {"SOLVER.AMP.ENABLED": True, **read_settings(SHIPPED / "freeze_detector.yaml"), **changes}
+        changes = {"SOLVER.AMP.ENABLED": True, **_freezing(settings), **changes}
 
     cfg = get_cfg()
     add_softer_iou_config(cfg)
@@ -71,6 +71,17 @@ def load_config(
     if version is None:
         lower_score_floor(cfg, keep_threshold="MODEL.SOFTER_IOU.SCORE_THRESHOLD" in settings | changes)
     return cfg
+
+
+def _freezing(settings: dict[str, Any]) -> dict[str, Any]:
+    """What freezing lays over a config's settings. An IoU branch that the config has already is kept."""
+    changes, branch = read_settings(SHIPPED / "freeze_detector.yaml"), "MODEL.SOFTER_IOU.IOU."
+    if settings.get(f"{branch}ENABLED", any(key.startswith("MODEL.SOFTER_IOU.") for key in settings)):
+        return {key: value for key, value in changes.items() if not key.startswith(branch)}
+    starts_at_res3 = list(settings.get("MODEL.FPN.IN_FEATURES", ()))[:1] == ["res3"]
+    if starts_at_res3 and settings.get("MODEL.BACKBONE.NAME") == "build_resnet_fpn_backbone":
+        changes["MODEL.BACKBONE.NAME"] = "build_resnet_fine_fpn_backbone"
+    return changes
 
 
 def set_value(cfg: CfgNode, key: str, value: Any) -> None:

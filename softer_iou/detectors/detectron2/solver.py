@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from softer_iou.detectors.detectron2.model import pretrained_part
 from softer_iou.errors import UserError
+from softer_iou.nn.iou_branch import IoUBranch
 from softer_iou.training import launch
+from softer_iou.training.muon import Muon, hidden_matrices
 from softer_iou.training.settings import Schedule
 
 
@@ -36,6 +38,7 @@ class Solver(Schedule):
             seed=cfg.SEED,
             checkpoint_period=solver.CHECKPOINT_PERIOD,
             evaluation_period=cfg.TEST.EVAL_PERIOD,
+            muon=added.IOU_MUON,
             cfg=cfg,
         )
 
@@ -54,6 +57,9 @@ class Solver(Schedule):
                 if parameters := [p for p in group["params"] if factors.get(p, 1.0) == factor]:
                     groups.append(group | {"params": parameters, "lr": group["lr"] * factor})
         if added.OPTIMIZER == "AdamW":
+            branch = next((module for module in model.modules() if isinstance(module, IoUBranch)), None)
+            if self.muon and branch is not None:
+                return Muon(groups, hidden_matrices(branch))
             return torch.optim.AdamW(groups, fused=True)
         nesterov = solver.NESTEROV and solver.MOMENTUM > 0  # torch refuses the pair, which is plain SGD
         return torch.optim.SGD(groups, momentum=solver.MOMENTUM, nesterov=nesterov, fused=True)

@@ -28,14 +28,16 @@ class HeadSettings:
 
     disk_gb: float = 20.0
     max_images: int | None = None
-    schedule: Schedule = field(default_factory=lambda: Schedule(steps=3000, learning_rate=2e-3))
+    schedule: Schedule = field(
+        default_factory=lambda: Schedule(steps=3000, learning_rate=4e-3, decay_from=0.5, muon=True)
+    )
     max_epochs: int | None = 12
     images_per_step: int = 4
     precision: str = "auto"
     components: Mapping[int, int] = field(default_factory=lambda: {4: 48, 8: 64, 16: 128, 32: 128})
     neck_channels: int = 64
     pooled_size: int = 10
-    branch: Mapping[str, Any] = field(default_factory=dict)
+    branch: Mapping[str, Any] = field(default_factory=lambda: {"head": "bands", "boxes_per_image": 12})
 
     def __post_init__(self) -> None:
         values = vars(self) | {"steps": self.schedule.steps}
