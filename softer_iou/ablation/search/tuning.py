@@ -4,7 +4,7 @@ The search changes one place of a recipe at a time. A change is taken only if it
 error of that gain, so a small split does not fit its own noise.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -21,9 +21,13 @@ from softer_iou.postprocess import Pipeline
 WHOLE = -1  # in the place of a fold to leave out: use every image
 
 _DRAWS, _ROUNDS = 60, 3
-# The winner is the best of many. Even this many standard errors below its gain, it must lose no more than
-# the tolerated loss, in points of the metric. benchmarks/selection.py measures the risk that this leaves.
-_WINNER_ERRORS, _TOLERATED_LOSS = 2.5, 0.5
+# To replace the user's pipeline, a challenger must lose at most `_TOLERATED_LOSS` points even this many
+# standard errors below its gain: more for the best of many than for one of the few starting points.
+# benchmarks/selection.py measures the risk that this leaves.
+_SEARCHED_ERRORS, _STARTING_ERRORS, _TOLERATED_LOSS = 2.5, 1.3, 0.5
+# A bootstrap cannot see the classes and scenes that a small split lacks, so at this many images those margins
+# are doubled.
+_FEW_IMAGES = 30
 _TOLERATED_AP50_LOSS = 0.25
 
 
@@ -96,12 +100,13 @@ class Tuner:
             reference: the pipeline whose AP50 should be kept.
         """
 
-        def best(holder: Pipeline, challengers: Iterable[Pipeline], errors: float = 1.0) -> Pipeline:
+        def best(holder: Pipeline, challengers: Mapping[Pipeline, float]) -> Pipeline:
+            """The challenger that leads `holder` by the most, beyond its number of standard errors."""
             winner, winning_lead = holder, 1e-9
             for challenger in filter(self._allowed, challengers):
                 gains = self._merit(challenger, reference, without) - self._merit(holder, reference, without)
                 error = np.nanstd(gains) if np.isfinite(gains[0]) else np.inf
-                lead = gains[0] - max(error, errors * error - _TOLERATED_LOSS)
+                lead = gains[0] - max(error, challengers[challenger] * error - _TOLERATED_LOSS)
                 if lead > winning_lead and self.score(challenger, without) > self.score(holder, without):
                     winner, winning_lead = challenger, lead
             return winner
@@ -112,8 +117,10 @@ class Tuner:
             for slot, choices in CHOICES.items():
                 options = [*(recipe.swap(slot, choice) for choice in choices), recipe]
                 recipes = {self._pipeline(option): option for option in options}
-                recipe = recipes[best(self._pipeline(recipe), recipes)]
-        return best(holder, [*map(self._pipeline, [recipe, *starts]), *contenders], _WINNER_ERRORS)
+                recipe = recipes[best(self._pipeline(recipe), dict.fromkeys(recipes, 1.0))]
+        caution = 1 + _FEW_IMAGES / len(self._split)
+        margins = dict.fromkeys([self._pipeline(recipe), *contenders], _SEARCHED_ERRORS * caution)
+        return best(holder, margins | dict.fromkeys(map(self._pipeline, starts), _STARTING_ERRORS * caution))
 
     def sweeps(self) -> dict[str, list[tuple[float, float]]]:
         """The metric against each main parameter, with everything else as in plain NMS."""
