@@ -12,7 +12,7 @@ $(ENV): environment.yml pyproject.toml
 	@test -n "$(CONDA)" || { echo "Install micromamba, mamba or conda first." >&2; exit 1; }
 	if [ -d .conda/conda-meta ]; then "$(CONDA)" env update -q -p "$(CURDIR)/.conda" -f environment.yml; \
 	else "$(CONDA)" env create -y -q -p "$(CURDIR)/.conda" -f environment.yml; fi
-	"$(BIN)/python" -m pip install -q -e ".[dev,export]"
+	"$(BIN)/python" -m pip install -q -e ".[dev,export,transformers]"
 	touch $@
 
 demo: $(ENV)

@@ -8,7 +8,7 @@ dependencies:
   - detectron2=0.6
   - pytorch=2.10
   - torchvision
-  - numba
+  - numba<0.69
   - timm
   - pycocotools
   - tensorboard

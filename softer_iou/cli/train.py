@@ -35,7 +35,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from softer_iou.data.class_map import read_class_map
-    from softer_iou.data.run_record import tuning_of
     from softer_iou.detectors.detectron2 import jobs, run_folder
     from softer_iou.detectors.detectron2.config import find_config, load_config
     from softer_iou.postprocess import load_plugin
@@ -68,9 +67,9 @@ def run(args: argparse.Namespace) -> int:
         named = "MODEL.WEIGHTS" in overrides and not args.resume
         weights = cfg.MODEL.WEIGHTS if named else run_folder.trained_weights(config, cfg, args.resume)
         is_tuned = cfg.MODEL.SOFTER_IOU.TUNED_ON and not args.pipeline
-        tuned_on, reported_on = tuning_of(config.parent) if is_tuned else (None, None)
-        split = args.split or (None if args.data else reported_on)
-        job = partial(jobs.evaluate_only, cfg, weights, split, class_map, tuned_on)
+        job = partial(
+            jobs.evaluate_only, cfg, weights, args.split, class_map, config.parent if is_tuned else None
+        )
     else:
         job = partial(jobs.train, cfg, args.resume, args.split, class_map, args.score)
     prepare_process()

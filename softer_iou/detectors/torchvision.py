@@ -33,7 +33,7 @@ _PUBLISHED_WITHOUT_EPSILON = [
 ]
 _OTHER_HEADS = ("roi_heads.mask_", "roi_heads.keypoint_")  # boxes do not need them
 _BLOCK = re.compile(r"backbone\.(body\.(layer)?|features\.(0\.)?)\d+")  # of a ResNet, a MobileNet or a VGG
-_EXTRA = "'softer-iou[torchvision]'"
+_EXTRA = "torchvision"
 
 
 def load_torchvision(

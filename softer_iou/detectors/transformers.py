@@ -29,7 +29,7 @@ MODEL_TYPES = (
     "table-transformer",
     "yolos",
 )
-_EXTRA = "'softer-iou[transformers]'"
+_EXTRA = "transformers timm torchvision"
 _ENCODER = "model.encoder"
 _STAGE = re.compile(r".*\.(layer\d|stages[._]\d)")  # a convolutional backbone's, in timm and transformers
 _YOLOS_PATCHES, _YOLOS_ENCODER = "vit.embeddings.patch_embeddings.projection", "vit.layernorm"

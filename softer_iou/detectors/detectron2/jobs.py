@@ -15,6 +15,7 @@ from detectron2.utils import comm
 from softer_iou.data import Dataset
 from softer_iou.data.images import FULL_RANGE
 from softer_iou.data.policy import FittedImages, fitted_images, record_splits, run_of
+from softer_iou.data.run_record import tuning_of
 from softer_iou.detectors.detectron2.batches import training_batches
 from softer_iou.detectors.detectron2.catalog import scoring_sets, training_sets
 from softer_iou.detectors.detectron2.classes import ClassMap, in_model_classes
@@ -117,17 +118,21 @@ def evaluate_only(
     weights: str,
     split: str | None = None,
     class_map: ClassMap | None = None,
-    tuned_on: FittedImages | None = None,
+    ablation: Path | None = None,
 ) -> dict[str, Any]:
     """Score `weights` on images that they did not learn on, writing only under `cfg.OUTPUT_DIR/inference`.
 
     Args:
-        tuned_on: the images that the pipeline was chosen on, which are not scored either.
+        ablation: the folder of the ablation that chose the pipeline. Its tuning images are not scored either,
+            and where they are the default split, the one that it reported on takes their place.
     """
     check_settings(cfg, Job.SCORING)
     with _working_in(cfg) as folder:
         cfg, added = cfg.clone(), cfg.MODEL.SOFTER_IOU
         learned_on = _learned_on(weights, added.DATA)
+        tuned_on, reported_on = tuning_of(ablation) if ablation else (None, None)
+        if tuned_on and not split and tuned_on.holds(scoring_sets(cfg, None, learned_on)[0]).any():
+            split = reported_on if added.DATA else None
         datasets = scoring_sets(cfg, split, tuned_on | learned_on if tuned_on else learned_on)
         check_shapes(cfg, None, datasets)
         raise_detection_cap(cfg, max(map(max_detections, datasets)))
