@@ -152,13 +152,11 @@ def stock_evaluation(config: Path, weights: Path, dataset: "Dataset", folder: Pa
 
 
 def real_table(args: argparse.Namespace, folder: Path) -> str:
-    from softer_iou.ablation.inputs import Inputs
-    from softer_iou.ablation.methods import METHODS, capped
-    from softer_iou.ablation.network_pass import run_live
-    from softer_iou.detectors.detectron2.source import DetectorSource
-
-    from softer_iou.ablation.report import write_report
+    from softer_iou.ablation.collecting import run_live
+    from softer_iou.ablation.report.files import write_report
+    from softer_iou.ablation.search.methods import METHODS, capped
     from softer_iou.ablation.study import Options, run_study
+    from softer_iou.ablation.subject import Source, open_subject
     from softer_iou.data import load_dataset
     from softer_iou.evaluation import evaluate
     from softer_iou.evaluation.coco import CocoEvaluator
@@ -170,23 +168,27 @@ def real_table(args: argparse.Namespace, folder: Path) -> str:
     splits = [dataset.subset(range(len(dataset.images))[: args.limit]) for dataset in whole]
     stock = seconds(lambda: stock_evaluation(args.stock_config, args.stock_weights, splits[1], folder))
 
-    source = DetectorSource(args.run, None, splits[0].class_names)
+    subject = open_subject(Source(args.run, data=args.data))
+    source = subject.run.detector
     splits = [dataset.with_classes(source.class_names) for dataset in splits]
-    configured = Pipeline(source.pipeline)
+    configured = Pipeline(subject.run.configured)
     run_live(source, splits[0].subset([0]), [configured])  # so that neither side pays for warming up
     ours = sum(
         seconds(lambda d=d: evaluate(run_live(source, d, [configured])[configured][0], d)) for d in splits
     )
 
     def ablate() -> None:
-        inputs = Inputs.from_source(source, splits, folder)
-        write_report(run_study(inputs, Options(refine=False)), inputs, folder, "benchmark")
+        study = run_study(subject, subject.label(splits, folder), Options(refine=False), folder)
+        write_report(study, subject.run, folder, "benchmark")
 
     ablation = seconds(ablate)
-    bench = Inputs.from_source(source, splits, folder).reporting
-    evaluator = CocoEvaluator(bench.truth)
-    pipelines = filter(bench.supports, (capped(spec, bench.truth.cap) for spec in METHODS.values()))
-    rows = [seconds(lambda p=p: (evaluator.precision(bench.run(p)), bench.latency_ms(p))) for p in pipelines]
+    reporting = subject.label(splits, folder)[1]
+    evaluator = CocoEvaluator(reporting.truth)
+    pipelines = filter(reporting.supports, (capped(spec, reporting.truth.cap) for spec in METHODS.values()))
+    rows = [
+        seconds(lambda p=p: (evaluator.precision(reporting.run(p)), reporting.latency_ms(p)))
+        for p in pipelines
+    ]
     test, both = len(splits[1].images), sum(len(dataset.images) for dataset in splits)
     table = [
         ("Evaluation by stock Detectron2", test, stock, ""),

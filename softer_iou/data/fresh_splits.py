@@ -69,8 +69,9 @@ class FreshSplits:
             fresh = dataset if self._fitted is None else select(dataset, ~self._fitted.holds(dataset))
         if not fresh.images:
             raise UserError(
-                f"The model has learned on every image of {dataset.split!r}, so figures on them would say "
-                "nothing of new ones. Name other images with --data, --split or --tune-split."
+                f"The model has learned on every image of {dataset.split!r}, or was tuned on them, so "
+                "figures on them would say nothing of new ones."
+                " Name other images with --data, --split or --tune-split."
             )
         if len(fresh.images) < len(dataset.images):
             logger.info(

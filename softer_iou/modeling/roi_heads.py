@@ -59,9 +59,10 @@ class SofterROIHeads(RoiHeadsWithPipeline, StandardROIHeads):
         logits, deltas = predictions[0].detach(), predictions[1].detach()
         if self.iou_branch is not None:
             candidates, rows = self._select(logits, deltas, proposals)
-            # A candidate that began at a true box is better than any that the branch will meet later.
-            from_truth = torch.cat([_is_true_box(proposal) for proposal in proposals])[rows]
-            losses |= self.iou_losses(candidates[~from_truth], features, targets)
+            if self.iou_branch.fine_map is not None:
+                # The band head learns how good the detector is, and these candidates would flatter it.
+                candidates = candidates[~torch.cat([_is_true_box(each) for each in proposals])[rows]]
+            losses |= self.iou_losses(candidates, features, targets)
         if self.train_on_pred_boxes:
             for proposal, own in zip(proposals, deltas.split([len(p) for p in proposals]), strict=True):
                 proposal.proposal_boxes = Boxes(self._regress(proposal, own))

@@ -121,8 +121,8 @@ def test_bad_specs_are_refused(arguments, message):
 @pytest.mark.parametrize(
     ("spec", "library", "install"),
     [
-        ("hf:name", "transformers", r"softer-iou\[transformers\]"),
-        ("torchvision:name", "torchvision", r"softer-iou\[torchvision\]"),
+        ("hf:name", "transformers", "pip install transformers"),
+        ("torchvision:name", "torchvision", "pip install torchvision"),
         ("ultralytics:name.pt", "ultralytics", "pip install ultralytics"),
     ],
 )
