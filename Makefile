@@ -19,7 +19,7 @@ demo: $(ENV)
 	"$(BIN)/softer-iou" demo
 
 test: $(ENV)
-	"$(BIN)/python" -m pytest -q
+	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest -q -n 2 --dist loadfile
 
 lint: $(ENV)
 	"$(BIN)/ruff" check .

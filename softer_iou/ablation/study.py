@@ -86,7 +86,9 @@ def run_study(
     has = [GIVEN, NMS] if subject.results else [GIVEN] if GIVEN in rows else [CONFIGURED]
     baselines = {name: rows[name] for name in has if name in rows and rows[name] in contenders}
     configured = rows.get(CONFIGURED) if rows.get(CONFIGURED) in contenders else None
-    chosen = select(tuner, tuning, baselines or {NMS: rows[NMS]}, configured, contenders)
+    chosen = select(
+        tuner, tuning, baselines or {NMS: rows[NMS]}, configured, contenders, subject.run.own_threshold
+    )
     before, after = (
         Outcome.of(each, reporting) for each in (chosen.baseline_to_report, chosen.tuned_to_report)
     )
@@ -106,6 +108,7 @@ def run_study(
         rows=list(_score(rows, after, reporting, options.metric)),
         unavailable=unavailable,
         score_threshold=chosen.tuned.score_threshold,
+        threshold_rule="with the best F1" if subject.run.own_threshold is None else "as strict as your own",
         at_threshold=after.matches.at_threshold(after.thresholds),
         notes=list(_notes(subject, splits, chosen.tuned)),
     )

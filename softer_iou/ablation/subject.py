@@ -164,7 +164,13 @@ def _open_detectron2(config: Path, source: Source, learn: bool) -> Subject:
     run = replace(run, fitted=fitted)
     if results:
         configured = run.untuned_for_other_boxes()
-        run = replace(run, given=NO_STEPS, configured=configured, identity=run.identity + FOR_OTHER_BOXES)
+        run = replace(
+            run,
+            given=NO_STEPS,
+            configured=configured,
+            own_threshold=None,
+            identity=run.identity + FOR_OTHER_BOXES,
+        )
     return Subject(run, _with_classes(plan, run, in_model_classes), results)
 
 

@@ -31,6 +31,7 @@ class Run:
         detector: with its IoU branch; None where the boxes come from a results file.
         given: the detector's own post-processing, where our heads or stages were added to it later.
         configured: the post-processing that its config names; None where it has no config.
+        own_threshold: the score threshold that a stock detector's config sets, if it sets one.
         identity: a hash of its weights, which a tuning stores as `TUNED_ON`.
         settings: the config that `best.yaml` repeats.
         tuned_on: the `TUNED_ON` of that config.
@@ -46,6 +47,7 @@ class Run:
     given: str | None = None
     configured: str | None = None
     score_threshold: float = DEFAULT_THRESHOLD
+    own_threshold: float | None = None
     identity: str = ""
     settings: Mapping[str, Any] = field(default_factory=dict)
     tuned_on: str = ""

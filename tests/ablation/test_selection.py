@@ -76,6 +76,13 @@ def test_a_default_that_loses_more_at_iou_50_than_it_gains_is_not_kept(splits):
     assert tuner.holder(own, default) == own
 
 
+def test_a_users_own_threshold_keeps_its_strictness(noisy):
+    chosen = select(Tuner(noisy, "AP", 100), noisy, {"own": NMS}, None, (), own_threshold=0.7)
+    assert chosen.baseline_to_report[0].score_threshold == 0.7 != chosen.tuned.score_threshold
+    kept = noisy.run(chosen.tuned.pipeline).scores >= chosen.tuned.score_threshold
+    assert kept.sum() == (noisy.run(NMS).scores >= 0.7).sum() > 0
+
+
 def test_each_fold_gets_a_choice_that_its_labels_cannot_change(noisy):
     chosen = choose(noisy, NMS, cross_validate=True)[0]
     images = [*noisy.dataset.images]

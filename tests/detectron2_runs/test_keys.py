@@ -108,11 +108,12 @@ def test_a_high_score_threshold_cuts_final_detections_and_no_candidate(stock, sc
     save_stock_run("faster", tmp_path / "cut", {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": threshold})
     cut, image = Predictor(tmp_path / "cut"), InputImage(cv2.imread(str(photo)))
     assert torch.equal(cut(photo).boxes, whole(photo).boxes[:10])
-    assert len(cut.detector([image])[0].candidates) == len(whole.detector([image])[0].candidates)
+    assert len(cut.run.detector([image])[0].candidates) == len(whole.run.detector([image])[0].candidates)
     flags = [*stock_flags(stock), "--freeze-detector"]
     assert train(scenes, tmp_path / "run", *flags, config=tmp_path / "cut", steps=1) == 0
     stored = load_config(tmp_path / "run").MODEL
     assert (0.05, threshold) == (stored.ROI_HEADS.SCORE_THRESH_TEST, stored.SOFTER_IOU.SCORE_THRESHOLD)
+    assert Predictor(tmp_path / "run").score_threshold == threshold  # nothing beats its own NMS
 
 
 def test_a_stored_run_keeps_the_floor_that_it_was_scored_with():

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from softer_iou import Detections, UserError
+from softer_iou.detectors.run import Run
 from softer_iou.inference.media import RESULTS, find_files, fresh_folder, predict_files
 
 BOX = [16, 8, 32, 16]  # x, y, width, height
@@ -17,6 +18,7 @@ class BrightFinder:
     """A predictor that boxes the white pixels."""
 
     class_names = ("patch",)
+    run = Run(class_names)
 
     def __call__(self, rgb):
         rows, columns = np.nonzero(rgb.min(axis=2) > 160)

@@ -122,7 +122,8 @@ def test_a_stage_without_its_head_is_refused_when_the_model_is_built():
 
 def test_the_fine_fpn_gives_the_stock_levels_and_the_resnets_first_map():
     torch.manual_seed(0)
-    fine, stock = (build(load_config(name, ["MODEL.DEVICE", "cpu"])) for name in ("r18_cpu", "r18_baseline"))
+    bands = ["MODEL.BACKBONE.NAME", "build_resnet_fine_fpn_backbone", "MODEL.SOFTER_IOU.IOU.HEAD", "bands"]
+    fine, stock = (build(load_config("r18_cpu", ["MODEL.DEVICE", "cpu", *more])) for more in (bands, []))
     stock.backbone.load_state_dict(fine.backbone.state_dict())
     image, resnet = torch.randn(1, 3, 64, 96), stock.backbone.bottom_up
     expected = stock.backbone(image) | {"res2": resnet.res2(resnet.stem(image))}

@@ -59,6 +59,7 @@ class Findings:
     rows: list[Row]  # the baseline first
     unavailable: list[Unavailable]
     score_threshold: float
+    threshold_rule: str  # how it was chosen, in words
     at_threshold: dict[str, float]  # the tuned pipeline's precision, recall and F1
     sweeps: dict[str, list[tuple[float, float]]]
     notes: list[str] = field(default_factory=list)

@@ -43,7 +43,7 @@ def _remarks(findings: Findings) -> Iterator[str]:
     for lacks, names in lacking.items():
         yield f"Not run, for lack of {lacks}: {'; '.join(names)}."
     yield (
-        f"Score threshold with the best F1 in tuning: {findings.score_threshold:.3f}. Here it gives "
+        f"Score threshold {findings.threshold_rule} in tuning: {findings.score_threshold:.3f}. Here it gives "
         + "precision {precision:.1f}, recall {recall:.1f} and F1 {f1:.1f}.".format(**findings.at_threshold)
     )
     if findings.coverage:

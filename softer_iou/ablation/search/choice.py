@@ -42,6 +42,18 @@ class Choice:
             calibrated = pipeline | f"calibrate(scale={scale:.4g}, power={power:.3g})"
         return cls(pipeline, calibrated, matches.best_threshold())
 
+    def as_strict_as(
+        self, baseline: Pipeline, threshold: float, split: LabelledCandidates, chosen: np.ndarray
+    ) -> "Choice":
+        """This choice, with a threshold that keeps as many boxes of the `chosen` images as theirs."""
+        theirs, own = (
+            final.scores[chosen[final.images.numpy()]] for final in map(split.run, (baseline, self.pipeline))
+        )
+        count = int((theirs >= threshold).sum())
+        if count != int((own >= threshold).sum()) and 0 < count < len(own):
+            threshold = float(own.sort(descending=True).values[count - 1 : count + 1].mean())
+        return replace(self, score_threshold=threshold)
+
 
 @dataclass(frozen=True)
 class Outcome:

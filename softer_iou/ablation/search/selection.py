@@ -35,6 +35,7 @@ def select(
     baselines: Mapping[str, Pipeline],
     configured: Pipeline | None,
     contenders: Collection[Pipeline],
+    own_threshold: float | None = None,
 ) -> Selection:
     """Choose on `split`, which is the one that `tuner` searches.
 
@@ -42,6 +43,7 @@ def select(
         baselines: what the user has, by name. The best of them is the baseline.
         configured: a default of ours, which stays for as long as it leads.
         contenders: further pipelines that may win.
+        own_threshold: a score threshold that the user set for the baseline, whose strictness is then kept.
     """
     name = max(baselines, key=lambda name: tuner.score(baselines[name]))
     baseline = baselines[name]
@@ -49,16 +51,22 @@ def select(
     def search(without: int) -> Pipeline:
         return tuner.search(tuner.holder(baseline, configured, without), baseline, contenders, without)
 
+    def fit(pipeline: Pipeline, without: int = WHOLE) -> Choice:
+        choice = Choice.fit(pipeline, split, chosen := split.folds != without)
+        return (
+            choice if own_threshold is None else choice.as_strict_as(baseline, own_threshold, split, chosen)
+        )
+
     winner, holder = search(WHOLE), tuner.holder(baseline, configured)
     if not tuner.folds:
-        tuned = Choice.fit(winner, split)
-        return Selection(name, tuned, [Choice.fit(baseline, split)], [tuned])
+        tuned = fit(winner)
+        return Selection(name, tuned, [fit(baseline)], [tuned])
 
     def by_fold(pipelines: list[Pipeline]) -> list[Choice]:
-        return [Choice.fit(pipeline, split, split.folds != fold) for fold, pipeline in enumerate(pipelines)]
+        return [fit(pipeline, fold) for fold, pipeline in enumerate(pipelines)]
 
     unseen = by_fold([*map(search, tuner.folds)] if winner != holder else [holder] * len(tuner.folds))
     matches = Matches.of(Outcome.of(unseen, split).comparable, split.truth, tuner.metric)
     if matches.ap(np.ones((1, len(split)), np.uint8))[0] < tuner.score(holder) + 1e-9:
         winner, unseen = holder, by_fold([holder] * len(tuner.folds))  # the search only fits noise here
-    return Selection(name, Choice.fit(winner, split), by_fold([baseline] * len(tuner.folds)), unseen)
+    return Selection(name, fit(winner), by_fold([baseline] * len(tuner.folds)), unseen)

@@ -57,12 +57,15 @@ def open_config(
         added.SCORE_THRESHOLD = own.get("SCORE_THRESHOLD", DEFAULT_THRESHOLD)
     # A run's own pipeline, tuned or not, trusts the IoU branch as far as suits the run's own boxes.
     for_other_boxes = config.name != "config.yaml" and detector.weights_digest != added.TUNED_ON
+    is_stock = added.FREEZE_DETECTOR or not (added.IOU.ENABLED or added.VARIANCE.ENABLED)
+    has_threshold = is_stock and added.SCORE_THRESHOLD != DEFAULT_THRESHOLD and not added.TUNED_ON
     return Run(
         detector.class_names,
         detector.with_branch(),
         given=stock_pipeline_spec(cfg) if added.FREEZE_DETECTOR else None,
         configured=pipeline_spec(cfg),
         score_threshold=added.SCORE_THRESHOLD,
+        own_threshold=added.SCORE_THRESHOLD if has_threshold else None,
         identity=detector.weights_digest,
         settings=yaml.safe_load(detector.cfg.dump()),
         tuned_on=added.TUNED_ON,
