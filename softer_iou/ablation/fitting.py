@@ -41,7 +41,9 @@ def fit_detections(source: Source, output: Path, options: Options = _OPTIONS) ->
     with claim_folder(output):
         record.start(output)
         candidates.save(output / DETECTIONS)
-        record_splits(output, subject.plan)
+        # `train` is for what the detector learned on. A corrector's own file records its images.
+        roles = {"corrector" if role == "train" else role: part for role, part in subject.plan}
+        record_splits(output, roles, subject.results.fitted)
         return ablate(Source(output), options, output / "ablation")
 
 

@@ -9,12 +9,21 @@ import numpy as np
 
 from softer_iou.ablation.collecting import run_live
 from softer_iou.ablation.labelled import LabelledCandidates
-from softer_iou.ablation.learning.corrector import learn_correctors
+from softer_iou.ablation.learning.corrector import corrector_lacks, learn_correctors
 from softer_iou.ablation.learning.remover import remover_pipeline
 from softer_iou.ablation.learning.seen import learned_images
 from softer_iou.ablation.report.findings import Findings, Images, Row, Unavailable
 from softer_iou.ablation.search.choice import Choice, Outcome
-from softer_iou.ablation.search.methods import CONFIGURED, GIVEN, METHODS, NMS, TUNED, capped, lacking
+from softer_iou.ablation.search.methods import (
+    CONFIGURED,
+    CORRECTED,
+    GIVEN,
+    METHODS,
+    NMS,
+    TUNED,
+    capped,
+    lacking,
+)
 from softer_iou.ablation.search.selection import select
 from softer_iou.ablation.search.tuning import Tuner
 from softer_iou.ablation.subject import Subject
@@ -77,6 +86,8 @@ def run_study(
     ]
     correctors = learn_correctors(tuning, subject.learning, output) if subject.can_correct else {}
     rows |= {name: capped(f"correct({file!r}) | soft_nms", cap) for name, file in correctors.items()}
+    if subject.can_correct and not correctors:
+        unavailable.append(Unavailable(CORRECTED, "correct", corrector_lacks(subject.learning or tuning)))
 
     _run_live(subject, reporting, rows.values())
     _run_live(subject, tuning, [rows[name] for name in (GIVEN, CONFIGURED) if name in rows])

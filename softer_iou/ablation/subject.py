@@ -176,6 +176,8 @@ def _open_detectron2(config: Path, source: Source, learn: bool) -> Subject:
 
 def _with_defaults(source: Source, data: str, tune: str | None, report: str | None) -> Source:
     """`source` with its run's dataset and splits, where the user names none."""
+    if not (source.data or Path(data).exists()):
+        raise UserError(f"The run's dataset {data} is no longer there. Give the labelled one with --data.")
     if source.data or source.tune_split or source.report_split:
         return replace(source, data=source.data or Path(data))
     return replace(source, data=Path(data), tune_split=tune, report_split=report)

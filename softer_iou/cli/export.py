@@ -29,5 +29,7 @@ def run(args: argparse.Namespace) -> None:
         load_plugin(plugin)
     prepare_process()
     path = args.output or (args.run if args.run.is_dir() else args.run.parent) / "model.onnx"
-    export_onnx(Predictor(args.run, args.pipeline, device="cpu"), path, args.sample)
+    predictor = Predictor(args.run, args.pipeline, device="cpu")
+    predictor.run.check_detects()
+    export_onnx(predictor, path, args.sample)
     print(f"Wrote {path}")

@@ -1,6 +1,7 @@
 """`softer-iou fit`: learn what can be learned about any detector, tune, and report."""
 
 import argparse
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -78,22 +79,32 @@ def _check(args: argparse.Namespace) -> None:
         value, flag = getattr(args, name), f"--{name.replace('_', '-')}"
         if value is not None and name in unused:
             raise UserError(f"{flag} does not apply to {'--detections' if args.detections else '--config'}.")
-        if value is not None and name in numbers and not value > 0:
+        if value is not None and name in numbers and not 0 < value < math.inf:
             raise UserError(f"{flag} must be a positive number.")
 
 
 def _fit_detectron2(args: argparse.Namespace) -> int:
-    """Run `train --freeze-detector`, and continue a run only if it has the same weights and dataset."""
+    """Run `train --freeze-detector`, and continue a run only if it was started with the same options."""
+    from softer_iou.data.class_map import read_class_map
     from softer_iou.detectors.detectron2.config import find_config, load_config
     from softer_iou.detectors.detectron2.run_folder import trained_weights
+    from softer_iou.detectors.fit_record import DETECTRON2_RECORD, FitRecord
+    from softer_iou.files import claim_folder
 
     config = find_config(args.config)
     weights = args.weights or trained_weights(config, load_config(config))
     weights = weights if "://" in weights else str(Path(weights).resolve())
-    if (args.output / "config.yaml").is_file():
-        stored = load_config(args.output).MODEL
-        if (weights, str(args.data.expanduser().resolve())) != (stored.WEIGHTS, stored.SOFTER_IOU.DATA):
-            raise UserError(f"{args.output} holds a run with other weights or data: choose another --output")
+    record = FitRecord(
+        data=str(args.data.expanduser().resolve()),
+        class_names=[],
+        class_map=read_class_map(args.class_map),
+        model=str(config.resolve()),
+        weights=weights,
+        input_size=args.input_size,
+        train_split=args.train_split,
+        tune_split=args.tune_split,
+        report_split=args.split,
+    )
     settings = {
         "MODEL.SOFTER_IOU.IOU.ENABLED": True,
         "MODEL.SOFTER_IOU.SPLITS.TRAIN": args.train_split,
@@ -114,4 +125,6 @@ def _fit_detectron2(args: argparse.Namespace) -> int:
         overrides=[word for key, value in settings.items() if value for word in (key, str(value))],
         score=False,
     )
-    return train.run(training)
+    with claim_folder(args.output):
+        record.start(args.output, DETECTRON2_RECORD)
+        return train.run(training)

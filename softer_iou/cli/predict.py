@@ -46,10 +46,10 @@ def run(args: argparse.Namespace) -> None:
                     opened.score_threshold if args.threshold is None else args.threshold
                 )
             improve = improve_stored(predictor, args.detections, files, read_class_map(args.class_map))
-        elif args.class_map or predictor.run.detector is None:
-            raise UserError(
-                "--class-map, and a run that was fitted to a results file, need --detections FILE."
-            )
+        elif args.class_map:
+            raise UserError("--class-map needs --detections FILE.")
+        else:
+            predictor.run.check_detects()
         failed = predict_files(predictor, files, output, not args.no_pictures, improve)
     print(printable(f"Scores from {predictor.score_threshold:.3g}, after: {predictor.pipeline}"))
     print(printable(f"{len(files) - len(failed)} of {len(files)} files: {output / RESULTS}"))

@@ -1,15 +1,18 @@
-"""`run.yaml`: what `fit` was given, for a detector that is not Detectron2's."""
+"""What `fit` was given: `run.yaml`, or for a Detectron2 model, whose config describes it, `fit.yaml`."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import yaml
 
+from softer_iou.data import run_record
 from softer_iou.data.images import FULL_RANGE
 from softer_iou.errors import UserError
-from softer_iou.files import is_empty, load_yaml, write_text
+from softer_iou.files import LOCK_FILE, is_empty, load_yaml, write_text
 
-RECORD = "run.yaml"
+RECORD, DETECTRON2_RECORD = "run.yaml", "fit.yaml"
 VERSION = 1
 DETECTIONS = "detections.npz"  # beside it: the boxes of a results file, under the dataset's own names
 
@@ -23,7 +26,7 @@ class FitRecord:
         class_map: the dataset's name for each of the detector's classes.
         fingerprint: a hash of the model's weights and settings, or of the results file's boxes.
         model, weights, input_size: the arguments of `create_detector`. `model` is None for a results file,
-            and "" for a module that was given from Python.
+            and "" for a module that was given from Python. For Detectron2 it is the config's path.
         train_split, tune_split, report_split: the splits that the user named.
     """
 
@@ -40,8 +43,8 @@ class FitRecord:
     report_split: str | None = None
 
     @classmethod
-    def read(cls, folder: Path) -> "FitRecord":
-        path = folder / RECORD
+    def read(cls, folder: Path, name: str = RECORD) -> "FitRecord":
+        path = folder / name
         content = load_yaml(path.read_bytes(), path)
         try:
             if content.pop("version") > VERSION:
@@ -50,21 +53,51 @@ class FitRecord:
         except (AttributeError, KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged, or was not written by `softer-iou fit`: {error}") from error
 
-    def start(self, folder: Path) -> None:
-        """Write the file into a folder that is empty, or that holds this same fit and may be continued."""
-        if (folder / RECORD).is_file():
-            before = asdict(self.read(folder))
-            if changed := [name for name, value in asdict(self).items() if before[name] != value]:
+    def start(self, folder: Path, name: str = RECORD) -> None:
+        """Write the file into a folder that is empty, or holds this same fit or one that never began."""
+        if (folder / name).is_file():
+            before = asdict(self.read(folder, name))
+            changed = [key for key, value in asdict(self).items() if before[key] != value]
+            began = {path.name for path in folder.iterdir()} - {
+                name,
+                DETECTIONS,
+                run_record.RECORD,
+                LOCK_FILE,
+            }
+            if changed and began:
                 raise UserError(
-                    f"{folder} holds a fit with another {', '.join(changed)}: choose another --output"
+                    f"{folder} holds a fit with another value of {', '.join(changed)}: choose another "
+                    "--output"
                 )
         elif not is_empty(folder):
             raise UserError(f"{folder} is not empty, and nothing is overwritten: choose another --output")
         content = {"version": VERSION, **asdict(self)}
-        write_text(folder / RECORD, yaml.safe_dump(content, allow_unicode=True, sort_keys=False))
+        write_text(folder / name, yaml.safe_dump(content, allow_unicode=True, sort_keys=False))
 
 
 def fit_folder(path: Path) -> Path | None:
-    """The folder of such a fit, given that folder or its `ablation/best.yaml`; None for anything else."""
-    folder = path.resolve().parents[1] if path.name == "best.yaml" and path.is_file() else path
-    return folder if (folder / RECORD).is_file() else None
+    """The folder with a `run.yaml`, given that folder or a `best.yaml` of it; None for anything else.
+
+    Raises:
+        UserError: `path` holds a tuning alone, and its run cannot be found.
+    """
+    if not (tuning := _tuning_alone(path)):
+        return path if (path / RECORD).is_file() else None
+    if "OUTPUT_DIR" not in tuning:
+        raise UserError(
+            f"{path} holds only a pipeline and a threshold: pass them to `Pipeline`, or make a run that "
+            "`predict` takes with `softer-iou fit --detections`"
+        )
+    for folder in (path.resolve().parent.parent, Path(tuning["OUTPUT_DIR"])):
+        if (folder / RECORD).is_file():
+            return folder
+    raise UserError(f"{path} was tuned for the run {folder}, which is no longer there: give the run's folder")
+
+
+def _tuning_alone(path: Path) -> dict[str, Any]:
+    """The content of a `best.yaml` that describes no Detectron2 model; empty for any other path."""
+    with suppress(UserError, OSError, LookupError, TypeError, AttributeError):
+        content = load_yaml(path.read_bytes(), path, as_text=True) if path.suffix == ".yaml" else {}
+        if content.keys() <= {"MODEL", "OUTPUT_DIR"} and [*content["MODEL"]] == ["SOFTER_IOU"]:
+            return content if "PIPELINE" in content["MODEL"]["SOFTER_IOU"] else {}
+    return {}

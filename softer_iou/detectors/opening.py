@@ -9,10 +9,10 @@ from softer_iou.detectors.frozen import load_heads
 from softer_iou.detectors.models import create_detector
 from softer_iou.detectors.module import FrozenModel
 from softer_iou.detectors.renamed import Renamed
-from softer_iou.detectors.run import Run
+from softer_iou.detectors.run import Run, with_own_files
 from softer_iou.errors import UserError
 from softer_iou.files import load_yaml
-from softer_iou.postprocess.parser import NO_STEPS, parse
+from softer_iou.postprocess.parser import NO_STEPS
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +43,7 @@ def open_run(path: str | Path, device: str = "auto", model: FrozenModel | None =
         identity=detector.fingerprint if detector else record.fingerprint,
         settings={"OUTPUT_DIR": str(folder.resolve())},
         class_map=record.class_map,
+        data=record.data,
         fitted=fitted_images(folder),
         white_level=record.white_level,
     )
@@ -59,21 +60,11 @@ def tuned_settings(path: str | Path, run: Run) -> tuple[str, float]:
             weights = config["MODEL"].get("WEIGHTS")
             if tuned.get("TUNED_ON") == run.identity:
                 tuned_in = Path(weights).parent if weights else Path(config["OUTPUT_DIR"])
-                return _with_own_files(tuned["PIPELINE"], tuned_in, folder), float(tuned["SCORE_THRESHOLD"])
+                pipeline = with_own_files(tuned["PIPELINE"], best.parent, tuned_in, folder)
+                return pipeline, float(tuned["SCORE_THRESHOLD"])
         except (KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{best} is damaged: run `softer-iou ablate` again") from error
         logger.warning("%s was tuned on other weights and is not used: run `ablate` again.", best)
+    elif run.detector is None:
+        raise UserError(f"The fit in {folder} did not finish: give the same `softer-iou fit` command again.")
     return run.configured or run.given or NO_STEPS, run.score_threshold
-
-
-def _with_own_files(pipeline: str, tuned_in: Path, folder: Path) -> str:
-    """`pipeline` for a run that may have been moved or copied from `tuned_in`, with its learned files."""
-    steps = []
-    for step in parse(pipeline):
-        file = Path(str(step.settings.get("weights", "")))
-        if step.stage.name == "correct" and (own := folder.resolve() / "ablation" / file.name).is_file():
-            step = step.with_settings(weights=str(own))  # its name is a hash of its content
-        elif file.is_relative_to(tuned_in / "learned"):
-            step = step.with_settings(weights=str(folder.resolve() / file.relative_to(tuned_in)))
-        steps.append(step)
-    return " | ".join(map(str, steps)) or NO_STEPS

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import yaml
@@ -13,6 +14,7 @@ from softer_iou.detectors.with_branch import judge, with_maps
 from softer_iou.errors import UserError
 from softer_iou.nn.iou_branch import IoUBranch
 from softer_iou.postprocess import Detections
+from softer_iou.postprocess.parser import NO_STEPS, parse
 
 if TYPE_CHECKING:
     from softer_iou.detectors.detectron2.detector import Detectron2Detector
@@ -37,6 +39,7 @@ class Run:
         tuned_on: the `TUNED_ON` of that config.
         for_other_boxes: the pipeline that it names for another detector's boxes, if any.
         class_map: how the labels in a results file become `class_names`.
+        data: the path of the dataset that it was made on, if it records one.
         fitted: the images that its weights learned on, if they are known.
         white_level: the value in a 16-bit image that is white.
         detectron2: the model, if it is Detectron2's.
@@ -53,6 +56,7 @@ class Run:
     tuned_on: str = ""
     for_other_boxes: str = ""
     class_map: Mapping[str, str] = field(default_factory=dict)
+    data: str = ""
     fitted: FittedImages | None = None
     white_level: int = FULL_RANGE
     detectron2: "Detectron2Detector | None" = None
@@ -64,6 +68,19 @@ class Run:
         model = self.settings.get("MODEL", {})
         model = model | {"SOFTER_IOU": model.get("SOFTER_IOU", {}) | tuned}
         return yaml.safe_dump({**self.settings, "MODEL": model}, width=10_000, allow_unicode=True)
+
+    def check_detects(self) -> None:
+        """Raise UserError if the run, or its tuning, is only for another detector's boxes."""
+        if self.detector is None:
+            raise UserError(
+                "this run was fitted to a results file, and cannot detect by itself: give that detector's "
+                "boxes with --detections, or to `improve`"
+            )
+        if self.tuned_on.endswith(FOR_OTHER_BOXES):
+            raise UserError(
+                "this config was tuned for another detector's boxes: give those with --detections, or to "
+                "IoUNet; to detect, give the run's folder"
+            )
 
     def network_and_branch(self) -> tuple["Detectron2Detector", IoUBranch]:
         """The network and the IoU branch that can judge another detector's boxes."""
@@ -91,3 +108,21 @@ class Run:
             "soft_nms(method='linear', iou_threshold=0.5, min_score=0)": True,
         }
         return " | ".join(stage for stage, used in stages.items() if used)
+
+
+def with_own_files(pipeline: str, ablation: Path, tuned_in: Path, folder: Path) -> str:
+    """`pipeline` with the learned files of a run that may have been moved or copied.
+
+    Args:
+        ablation: the folder of the `best.yaml` that holds the pipeline.
+        tuned_in, folder: where the run was then, and where it is now.
+    """
+    steps = []
+    for step in parse(pipeline):
+        file = Path(str(step.settings.get("weights", "")))
+        if step.stage.name == "correct" and (own := ablation.resolve() / file.name).is_file():
+            step = step.with_settings(weights=str(own))  # its name is a hash of its content
+        elif file.is_relative_to(tuned_in) and "learned" in file.relative_to(tuned_in).parts:
+            step = step.with_settings(weights=str(folder.resolve() / file.relative_to(tuned_in)))
+        steps.append(step)
+    return " | ".join(map(str, steps)) or NO_STEPS

@@ -76,6 +76,10 @@ def apply_class_map(
 ) -> ClassReading:
     """Read the classes as a stored map says, where there are no labels to check them against."""
     labels, by_name, class_map = _labels(results, class_names, class_map)
+    if not by_name:
+        check_numbering(
+            labels, class_map, "Give them as they were then, or name each with --class-map ID=NAME,..."
+        )
     known = labels if by_name else [label for label in labels if label in class_map]
     reading = ClassReading(labels, _named(known, pair_names(known, class_names, class_map), class_names))
     if labels and not any(reading.names) and not any(label in class_map for label in labels):
@@ -86,6 +90,16 @@ def apply_class_map(
     if left_out := [label for label, name in zip(labels, reading.names, strict=True) if not name]:
         logger.warning("The detector's classes %s: not among the run's, and left out.", listed(left_out))
     return reading
+
+
+def check_numbering(labels: Sequence[str], class_map: Mapping[str, str], remedy: str) -> None:
+    """Refuse ids that are those of a stored map moved by one, as Ultralytics' JSON and text files differ."""
+    known, used = ({int(label) for label in each if label.isdecimal()} for each in (class_map, labels))
+    if known and not used <= known and any({i + step for i in used} <= known for step in (-1, 1)):
+        raise UserError(
+            f"The class ids include {min(used - known)}, and those that the run was fitted to go from "
+            f"{min(known)} to {max(known)}, so they seem to be counted in another way. {remedy}"
+        )
 
 
 def _labels(

@@ -1,7 +1,7 @@
 """What the labels say about a results file: how well its best boxes fit them, read one way or another."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +15,7 @@ _MOST_BOXES = 50  # of one image
 # A fit is clearly the better one if it is good and far ahead, or else ahead by this many standard errors.
 _GOOD_IOU, _FAR_AHEAD, _STANDARD_ERRORS, _FEWEST_IMAGES = 0.7, 0.25, 4.0, 8
 _FAIR_IOU, _AHEAD = 0.5, 0.1  # what another form of the boxes must also reach to be named
+_APART_IOU, _HIT_IOU, _FEWEST_OBJECTS = 0.3, 0.6, 8
 _LARGEST_FRACTION = 2.0
 _MOST_OUTSIDE, _FEWEST_OUTSIDE = 0.2, 3  # the share and the number of boxes with their centre off the image
 
@@ -87,6 +88,23 @@ def is_clearly_better(fits: np.ndarray, others: np.ndarray) -> bool:
     if fits[either].mean() >= _GOOD_IOU and leads.mean() >= _FAR_AHEAD:
         return True
     return len(leads) >= _FEWEST_IMAGES and leads.mean() > _STANDARD_ERRORS * leads.std() / len(leads) ** 0.5
+
+
+def fits_both(results: Results, first: Mapping[int, ImageRecord], second: Mapping[int, ImageRecord]) -> bool:
+    """Whether each image's boxes find the objects of two pictures, as when two splits' results are joined.
+
+    Objects that lie at the same place in both pictures say nothing, and are not counted.
+    """
+    pairs = {index: (first[index], second[index]) for index in first.keys() & second.keys()}
+    joined = {index: replace(a, boxes=np.concatenate([a.boxes, b.boxes])) for index, (a, b) in pairs.items()}
+    found: tuple[list[bool], list[bool]] = ([], [])
+    for index, sample in take_samples(results, joined).items():
+        for hits, (own, other) in zip(found, (pairs[index], pairs[index][::-1]), strict=True):
+            apart = (
+                replace(sample, image=own, boxes=other.boxes).overlaps().max(axis=0, initial=0) < _APART_IOU
+            )
+            hits += (replace(sample, image=own).overlaps().max(axis=0)[apart] >= _HIT_IOU).tolist()
+    return all(len(hits) >= _FEWEST_OBJECTS and np.mean(hits) > 0.5 for hits in found)
 
 
 def check_units(results: Results) -> None:

@@ -51,7 +51,7 @@ def locate(candidates: Candidates, splits: Mapping[str, Sequence[Known]]) -> lis
         UserError: A file name fits several images of a split equally well, or an image several names.
     """
     ids, names = candidates.image_ids, candidates.file_names or [""] * len(candidates.image_ids)
-    named = _by_file_name({index: name for index, name in enumerate(names) if name}, ids, splits)
+    named = _by_file_name({index: name for index, name in enumerate(names) if name}, candidates, splits)
     unnamed = [index for index, name in enumerate(names) if not name]
     if not unnamed:
         return [named]
@@ -75,14 +75,20 @@ def _parts(name: str | Path) -> tuple[str, ...]:
     return (stem, *(folder for folder in reversed(folders) if folder not in ("", ".", "..")))
 
 
+def split_of(path: Path) -> str | None:
+    """The split that one of the file's nearest folders is named after."""
+    return _split_named(_parts(path))
+
+
 def _split_named(parts: tuple[str, ...]) -> str | None:
     return next(filter(None, map(plain_split, parts[1 : 1 + _SPLIT_DEPTH])), None)
 
 
 def _by_file_name(
-    names: dict[int, str], ids: Sequence[str], splits: Mapping[str, Sequence[Known]]
+    names: dict[int, str], candidates: Candidates, splits: Mapping[str, Sequence[Known]]
 ) -> Located:
     """Pair names with the images whose paths end most like them."""
+    ids, stated = candidates.image_ids, candidates.image_splits
     wanted = {index: _parts(name) for index, name in names.items()}
     stems = {parts[0] for parts in wanted.values()}
     by_ending: dict[tuple[str, ...], list[tuple[str, Known, str | None]]] = defaultdict(list)
@@ -96,7 +102,7 @@ def _by_file_name(
                 for depth in range(1, len(parts) + 1):
                     by_ending[parts[:depth]].append(place)
 
-    claims: dict[tuple[str, Path], list[tuple[tuple[int, bool], int]]] = defaultdict(list)
+    claims: dict[tuple[str, Path], list[tuple[tuple[bool, int, bool], int]]] = defaultdict(list)
     for index, parts in wanted.items():
         depth = next((depth for depth in range(len(parts), 0, -1) if parts[:depth] in by_ending), 0)
         if depth == 1 and len(parts) > 1 and (1, parts[1]) in folders:
@@ -106,9 +112,15 @@ def _by_file_name(
         for split, image, named_split in by_ending.get(parts[:depth], ()):
             if None in (own_split, named_split) or own_split == named_split:
                 fitting[split].append(image)
+        said = stated[index] if stated else own_split
+        own = {
+            split: images for split, images in fitting.items() if said and said in (split, plain_split(split))
+        }
         for split, images in fitting.items():
-            image = _only(images, names[index], file, ids[index])
-            claims[split, image.path].append(((depth, image.path.name == file), index))
+            # An absent file's path says nothing of its split, so there the name's own folder decides.
+            if split in own or not own or (not stated and images[0].path.exists()):
+                image = _only(images, names[index], file, ids[index])
+                claims[split, image.path].append(((split in own, depth, image.path.name == file), index))
 
     located: Located = {split: {} for split in splits}
     for (split, path), rivals in claims.items():

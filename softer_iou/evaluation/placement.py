@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from softer_iou.data.holdout import HELD_OUT_SPLITS, training_choices
 from softer_iou.data.loading import DatasetFolder
 from softer_iou.data.splits import plain_split
 from softer_iou.errors import UserError
-from softer_iou.evaluation.evidence import is_clearly_better, spread, take_samples
+from softer_iou.evaluation.evidence import fits_both, is_clearly_better, spread, take_samples
 from softer_iou.evaluation.locate import Known, Located, locate
 from softer_iou.evaluation.results import Results
 
@@ -66,7 +67,7 @@ def place_results(
     whether it covers its splits whole.
 
     Raises:
-        UserError: No image is in the dataset, or the results could be about either of two splits.
+        UserError: No image is in the dataset, or the results are about either, or both, of two such splits.
     """
     candidates = results.candidates
     known = {name: [Known(str(e.id), e.path) for e in folder.entries(name)] for name in folder.splits}
@@ -81,6 +82,7 @@ def place_results(
         if candidates.image_ids:
             raise nothing_found(results, folder, next(iter(named), None))
         return Placement(folder, {})
+    _refuse_joined(results, options)
 
     def keep(test: Callable[[Placement], bool]) -> None:
         if len(options) > 1:
@@ -204,6 +206,19 @@ def _compatible(located: Located, order: list[str], folder: DatasetFolder) -> Lo
             group[split] = located[split]
             pictures |= own
     return group
+
+
+def _refuse_joined(results: Results, options: list[Placement]) -> None:
+    """Refuse results in which one id or name has the boxes of two splits' pictures."""
+    for first, second in combinations(options, 2):
+        indices = spread(sorted(first.images & second.images)) if first.by_stem == second.by_stem else []
+        if indices and fits_both(results, first.records(indices), second.records(indices)):
+            one, other = (next(iter(option.located)) for option in (first, second))
+            raise UserError(
+                f"The splits {one!r} and {other!r} use the same image ids or names, and {results.path} has "
+                "the boxes of both under them. Give each detection a file_name with its split's folder, or "
+                "give one split's results alone."
+            )
 
 
 def _fits(results: Results, options: list[Placement]) -> dict[int, np.ndarray]:

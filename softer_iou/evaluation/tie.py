@@ -15,6 +15,7 @@ from softer_iou.errors import UserError
 from softer_iou.evaluation.class_reading import ClassReading, apply_class_map, read_classes
 from softer_iou.evaluation.evidence import check_form, check_units, spread, take_samples
 from softer_iou.evaluation.locate import Known, Located, locate
+from softer_iou.evaluation.loose_files import locate_files
 from softer_iou.evaluation.placement import (
     covered_splits,
     nothing_found,
@@ -90,10 +91,12 @@ class TiedResults:
     Attributes:
         plan: The splits. Its `train` holds only the images that the results name.
         tie: The settled images and classes.
+        fitted: The pictures that the detector learned on, if they are known.
     """
 
     plan: Plan
     tie: Tie
+    fitted: FittedImages | None = None
 
     @property
     def class_map(self) -> dict[str, str]:
@@ -140,6 +143,8 @@ def tie_results(
         among=covered or folder.splits,
         fitted=fitted,
     )
+    if plan.train is not None and not train and not places_in(placement.located, plan.train):
+        plan.train = None  # as where the results are for the images that a run held out of a lone split
     parts = [part for part in (plan.tuning, plan.reporting, plan.train) if part is not None]
     for part in parts:
         if results.candidates.image_ids and not places_in(placement.located, part):
@@ -148,7 +153,7 @@ def tie_results(
     if plan.train is not None:
         plan.train = select(plan.train, tie.covers(plan.train))
     report_coverage(results, placement, parts, scored=[plan.tuning, plan.reporting])
-    return TiedResults(plan, tie)
+    return TiedResults(plan, tie, fitted)
 
 
 @dataclass
@@ -173,7 +178,11 @@ class TiedFiles:
 
 
 def tie_to_files(
-    results: Results, files: Sequence[Path], class_names: Sequence[str], class_map: Mapping[str, str]
+    results: Results,
+    files: Sequence[Path],
+    class_names: Sequence[str],
+    class_map: Mapping[str, str],
+    data: str = "",
 ) -> TiedFiles:
     """Tie results to images that have no labels: by file name, and else by stem as id.
 
@@ -182,14 +191,13 @@ def tie_to_files(
         files: The images.
         class_names: The classes that the detections should index.
         class_map: The `class_map` that was settled for this detector.
+        data: A dataset. If it holds all of `files`, the results may also use its image ids.
 
     Raises:
         UserError: No image is among `files`, a name fits several, or no class is known.
     """
     check_units(results)
-    candidates, absolute = results.candidates, {file.absolute(): file for file in files}
-    # No file has an id of its own, so the last reading is that by stem.
-    located = locate(candidates, {"": [Known("", path) for path in absolute]})[-1][""]
+    candidates, located = results.candidates, locate_files(results, files, data)
     if candidates.image_ids and not located:
         first = (candidates.file_names or candidates.image_ids)[0]
         raise UserError(
@@ -197,8 +205,8 @@ def tie_to_files(
             "needs a file_name, or its image's file stem as its image_id."
         )
     places: dict[Path, list[int]] = {file: [] for file in files}
-    for index, path in sorted(located.items()):
-        places[absolute[path]].append(index)
+    for index, file in sorted(located):
+        places[file].append(index)
     return TiedFiles(results, class_names, places, apply_class_map(results, class_names, class_map).names)
 
 

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 
 from softer_iou.data import read_image
-from softer_iou.data.class_map import pair_names
+from softer_iou.data.class_map import listed, pair_names
 from softer_iou.detectors import InputImage
 from softer_iou.detectors.module import FrozenModel
 from softer_iou.detectors.opening import open_run, tuned_settings
 from softer_iou.detectors.protocol import with_image_size
 from softer_iou.errors import UserError
+from softer_iou.evaluation.class_reading import check_numbering
 from softer_iou.postprocess import Context, Detections, Pipeline
 
 Image = str | os.PathLike[str] | np.ndarray
@@ -36,6 +37,10 @@ def check_given(detections: Detections, pipeline: Pipeline) -> None:
         raise UserError("these detections are of several images: give each image with its own rows")
     if pipeline.needs_probabilities and bool((detections.scores < 0).any()):
         raise UserError(f"some scores are negative, and '{pipeline}' multiplies them: apply a sigmoid first")
+    if any(step.stage.name == "correct" for step in pipeline.steps) and bool((detections.scores > 1).any()):
+        raise UserError(
+            "some scores are above 1, and the corrector learned on scores from 0 to 1: scale them"
+        )
 
 
 class Predictor:
@@ -105,20 +110,24 @@ class Predictor:
         if self.run.detector is not None:
             raise UserError("this run has a detector of its own: give other boxes to IoUNet")
         check_given(detections, self.pipeline)
+        if not (0 < width < math.inf and 0 < height < math.inf):
+            raise UserError(f"the image's width and height must be positive, not {width} and {height}")
         given, by_id = detections.to("cpu"), all(key.lstrip("-").isdecimal() for key in self.run.class_map)
         ids, places = given.classes.unique(return_inverse=True)
         names = self.class_names if class_names is None else class_names
         if class_names is None and by_id:
             labels = [str(index) for index in ids.tolist()]
+            check_numbering(labels, self.run.class_map, "Give the detector's class_names.")
         elif len(ids) and not 0 <= ids[0] <= ids[-1] < len(names):
             raise UserError(
                 f"a class is not among the {len(names)} class names: give the detector's as class_names"
             )
         else:
             labels = [names[index] for index in ids.tolist()]
-        own = pair_names(
-            labels, self.class_names, {} if names is self.class_names and not by_id else self.run.class_map
-        )
+        class_map = {} if class_names is None and not by_id else self.run.class_map
+        if max(pair_names(names, self.class_names, class_map), default=-1) < 0:
+            raise UserError(f"none of class_names is among the run's classes, {listed(self.class_names)}")
+        own = pair_names(labels, self.class_names, class_map)
         classes = torch.tensor(own, dtype=torch.int64)[places]
         return self.finish(given.replace(classes=classes)[classes >= 0], (width, height))
 
@@ -130,11 +139,8 @@ class Predictor:
         return final[final.scores >= self.score_threshold].replace(voters=None, image_wh=None).to("cpu")
 
     def _detect(self, image: object) -> Detections:
-        if self.run.detector is None:
-            raise UserError(
-                "this run was fitted to a results file, and cannot detect by itself: give that detector's "
-                "boxes with --detections, or to `improve`"
-            )
+        self.run.check_detects()
+        assert self.run.detector is not None
         given = as_input(image, self.run.white_level)
         [output] = self.run.detector([given])
         return self.finish(output.candidates, given.wh, output.context)

@@ -23,7 +23,9 @@ def improve_stored(
         class_map: added to the one that the run keeps.
     """
     run = predictor.run
-    tied = tie_to_files(open_results(results), files, run.class_names, {**run.class_map, **class_map})
+    tied = tie_to_files(
+        open_results(results), files, run.class_names, {**run.class_map, **class_map}, run.data
+    )
 
     def improve(rgb: np.ndarray, file: Path) -> Detections:
         if file.suffix.lower() in VIDEO_SUFFIXES or count_pages(file) > 1:

@@ -1,12 +1,18 @@
 import json
+import shutil
+from dataclasses import replace
 
 import pytest
 from running import evaluate, metrics, same_weights, train, weights
 from stock_models import save_stock_run
 
-from softer_iou import Predictor
+from softer_iou import IoUNet, Pipeline, Predictor, UserError
 from softer_iou.cli import main
 from softer_iou.data import generate_scenes, load_training_splits
+from softer_iou.detectors.fit_record import FitRecord
+from softer_iou.detectors.opening import open_run
+from softer_iou.detectors.run import FOR_OTHER_BOXES
+from softer_iou.files import write_text
 
 pytest.importorskip("detectron2")
 
@@ -58,7 +64,31 @@ def test_fit_adds_heads_to_a_checkpoint_and_keeps_its_own_nms_unless_they_win(sc
     first = weights(run)
     assert main(command) == 0 and same_weights(first, weights(run))
     assert main([*command, "--weights", str(run / "model_final.pth")]) == 2
-    assert "other weights or data" in capsys.readouterr().err
+    assert "another value of weights" in capsys.readouterr().err
+    for flags in (["--class-map", "disc=tile,tile=disc"], ["--input-size", "64"]):
+        assert main([*command, *flags]) == 2 and "holds a fit with another" in capsys.readouterr().err
+
+
+def test_no_detectron2_run_is_written_into_another_detectors_fit(scenes, tmp_path):
+    save_stock_run("faster", tmp_path / "stock")
+    FitRecord(str(scenes), ["disc"]).start(run := tmp_path / "run")
+    flags = ["--config", tmp_path / "stock" / "config.yaml", "--data", scenes, "--output", run]
+    assert main(["fit", *map(str, flags), "--steps", "1"]) == 2
+    assert main(["train", *map(str, flags), "SOLVER.MAX_ITER", "1"]) == 2
+    assert [path.name for path in run.iterdir()] == ["run.yaml"]
+
+
+def test_a_best_yaml_follows_its_run_and_keeps_to_the_boxes_that_it_is_for(trained_run, scenes, tmp_path):
+    first, image = shutil.copytree(trained_run, tmp_path / "first"), scenes / "test" / "000001.jpg"
+    run = open_run(first)
+    own, other = "ablation/best.yaml", "standalone/theirs/ablation/best.yaml"
+    write_text(first / own, run.best_yaml("nms | top(2)", 0))
+    write_text(first / other, replace(run, identity=run.identity + FOR_OTHER_BOXES).best_yaml("top(3)", 0))
+    moved = first.rename(tmp_path / "moved")
+    assert len(Predictor(moved / own)(image)) == 2
+    assert IoUNet(moved / other).pipeline == Pipeline("top(3)")
+    with pytest.raises(UserError, match="another detector's boxes"):
+        Predictor(moved / other)(image)
 
 
 def test_a_stock_checkpoints_class_names_travel_with_its_best_yaml(scenes, tmp_path):

@@ -90,6 +90,8 @@ def test_predict_and_python_give_the_tuned_row_from_a_moved_run(data, fitted, tm
         assert evaluate(final, test)["AP"] == pytest.approx(rows["Tuned"]["metrics"]["AP"], abs=0.05)
     with pytest.raises(UserError, match="cannot detect by itself"):
         predictor(test.images[0].path)
+    with pytest.raises(UserError, match="above 1"):
+        predictor.improve(given.replace(scores=100 * given.scores), 128, 128, their_names)
 
 
 def test_ablate_takes_the_run_and_finds_the_same(fitted, tmp_path):

@@ -61,6 +61,17 @@ def learn_correctors(
     return files
 
 
+def corrector_lacks(split: LabelledCandidates) -> str:
+    """Why no corrector could be learned on `split`, as what it would need."""
+    if not _has_unit_scores(split):
+        return "scores from 0 to 1 (divide percentages by 100, and apply a sigmoid to logits)"
+    return f"{MIN_OBJECTS} found objects to learn from"
+
+
+def _has_unit_scores(split: LabelledCandidates) -> bool:
+    return split.has_probabilities and not bool((split.candidates.scores > 1).any())
+
+
 def learn_corrector(split: LabelledCandidates, inputs: tuple[str, ...], folder: Path) -> Path | None:
     """Learn on `split`, and return the corrector's file, which is named after its content.
 
@@ -101,7 +112,7 @@ def learn_corrector(split: LabelledCandidates, inputs: tuple[str, ...], folder: 
 
 def _examples(split: LabelledCandidates, inputs: tuple[str, ...]) -> _Examples | None:
     candidates, truth = split.candidates, split.truth
-    if not split.has_probabilities or bool((candidates.scores > 1).any()):
+    if not _has_unit_scores(split):
         return None
     every = len(candidates) // _MOST_CANDIDATES + 1
     candidates = candidates[candidates.images % every == 0]

@@ -9,6 +9,7 @@ from detectron2.config import CfgNode, get_cfg
 
 from softer_iou.detectors.detectron2.config_file import SHIPPED, find_config, read_settings
 from softer_iou.detectors.detectron2.keys import MAIN_ONLY, Job, check_settings
+from softer_iou.detectors.run import with_own_files
 from softer_iou.errors import UserError
 from softer_iou.modeling.config import (
     CONFIG_VERSION,
@@ -46,6 +47,7 @@ def load_config(
     version = settings.get("MODEL.SOFTER_IOU.VERSION")  # only the files that we write have one
     if isinstance(version, int) and version > CONFIG_VERSION:
         raise UserError(f"{path} was written by a newer softer-iou: upgrade to read it")
+    settings |= _after_moving(path.resolve(), settings)
     if settings.get("MODEL.DEVICE") == "cuda":  # Detectron2's default, which every config that it dumps has
         del settings["MODEL.DEVICE"]
     if training and version and not freeze_detector:  # it belongs to that run's dataset
@@ -71,6 +73,19 @@ def load_config(
     if version is None:
         lower_score_floor(cfg, keep_threshold="MODEL.SOFTER_IOU.SCORE_THRESHOLD" in settings | changes)
     return cfg
+
+
+def _after_moving(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """For a `best.yaml` whose weights are gone, the files of the run that it lies in now."""
+    weights, pipeline = Path(str(settings.get("MODEL.WEIGHTS"))), settings.get("MODEL.SOFTER_IOU.PIPELINE")
+    if path.parts[-2:] != ("ablation", "best.yaml") or not weights.is_absolute() or weights.exists():
+        return {}
+    run = path.parents[1]
+    run = run.parents[1] if run.parent.name == "standalone" else run
+    if not ((run / weights.name).is_file() and isinstance(pipeline, str) and pipeline):
+        return {}
+    pipeline = with_own_files(pipeline, path.parent, weights.parent, run)
+    return {"MODEL.WEIGHTS": str(run / weights.name), "MODEL.SOFTER_IOU.PIPELINE": pipeline}
 
 
 def _freezing(settings: dict[str, Any]) -> dict[str, Any]:

@@ -27,6 +27,8 @@ from softer_iou.detectors.detectron2.model import build, read_weights
 from softer_iou.detectors.detectron2.scoring import score_sets
 from softer_iou.detectors.detectron2.solver import Solver, scaled_to_processes
 from softer_iou.detectors.detectron2.starting import ModelLosses, starting_model
+from softer_iou.detectors.fit_record import fit_folder
+from softer_iou.detectors.run import DEFAULT_THRESHOLD
 from softer_iou.errors import UserError
 from softer_iou.evaluation import max_detections
 from softer_iou.files import claim_folder
@@ -59,6 +61,8 @@ def train(
         The metrics of the first scored set on the first process, and otherwise an empty dict.
     """
     with _working_in(cfg) as folder:
+        if fit_folder(folder):
+            raise UserError(f"{folder} holds the fit of another detector: choose another --output")
         saved = resume_point(folder, resume)
         scores = score or cfg.TEST.EVAL_PERIOD > 0
         check_settings(cfg, training_job(cfg, bool(saved)) | (Job.SCORING if scores else Job.ANY))
@@ -129,6 +133,8 @@ def evaluate_only(
     check_settings(cfg, Job.SCORING)
     with _working_in(cfg) as folder:
         cfg, added = cfg.clone(), cfg.MODEL.SOFTER_IOU
+        if added.DATA and not Path(added.DATA).exists():
+            raise UserError(f"there is no dataset at {added.DATA}: give its path with --data")
         learned_on = _learned_on(weights, added.DATA)
         tuned_on, reported_on = tuning_of(ablation) if ablation else (None, None)
         if tuned_on and not split and tuned_on.holds(scoring_sets(cfg, None, learned_on)[0]).any():
@@ -178,6 +184,8 @@ def _settle(cfg: CfgNode, dataset: Dataset, state: dict[str, Any]) -> None:
         added.WHITE_LEVEL = (
             load_config(stored).MODEL.SOFTER_IOU.WHITE_LEVEL if resumed else dataset.white_level
         )
+    if added.TUNED_ON:  # a `best.yaml`, whose threshold was for the weights that training now changes
+        added.TUNED_ON, added.SCORE_THRESHOLD = "", DEFAULT_THRESHOLD
     if not state:
         lower_score_floor(cfg)
     added.PIPELINE = pipeline_spec(cfg)

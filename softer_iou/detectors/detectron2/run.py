@@ -70,6 +70,7 @@ def open_config(
         settings=yaml.safe_load(detector.cfg.dump()),
         tuned_on=added.TUNED_ON,
         for_other_boxes=added.PIPELINE if for_other_boxes else "",
+        data=added.DATA,
         white_level=detector.white_level,
         detectron2=detector,
     )
