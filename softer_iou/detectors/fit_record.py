@@ -49,7 +49,11 @@ class FitRecord:
         try:
             if content.pop("version") > VERSION:
                 raise UserError(f"{path} was written by a newer softer-iou: upgrade to read it")
-            return cls(**content)
+            record = cls(**content)
+            for name, kind in [("data", str), ("class_names", list), ("class_map", dict)]:
+                if not isinstance(getattr(record, name), kind):
+                    raise TypeError(f"{name} is not a {kind.__name__}")
+            return record
         except (AttributeError, KeyError, TypeError) as error:
             raise UserError(f"{path} is damaged, or was not written by `softer-iou fit`: {error}") from error
 

@@ -21,7 +21,7 @@ def locate_files(results: Results, files: Sequence[Path], data: str = "") -> set
         UserError: A name or an id fits several pictures.
     """
     candidates = results.candidates
-    if data and Path(data).exists() and not all(candidates.file_names or [""]):
+    if data and files and not all(candidates.file_names or [""]) and _is_near(files[0], Path(data)):
         folder, resolved = DatasetFolder(data, need_images=False), {file.resolve(): file for file in files}
         splits = {entry.path.resolve(): name for name in folder.splits for entry in folder.entries(name)}
         if resolved.keys() <= splits.keys():
@@ -46,3 +46,9 @@ def locate_files(results: Results, files: Sequence[Path], data: str = "") -> set
         for index, path in found.items()
         if not repeats or plain_split(stated[index]) == split
     }
+
+
+def _is_near(file: Path, data: Path) -> bool:
+    """Whether the dataset could hold `file`, and so is worth reading. A label file may lie beside images."""
+    root = data if data.is_dir() else data.parent.parent
+    return data.exists() and file.parent.resolve().is_relative_to(root.resolve())

@@ -69,6 +69,18 @@ def test_fit_adds_heads_to_a_checkpoint_and_keeps_its_own_nms_unless_they_win(sc
         assert main([*command, *flags]) == 2 and "holds a fit with another" in capsys.readouterr().err
 
 
+def test_fit_starts_from_a_plain_runs_own_pipeline_and_divides_val_without_a_train(tmp_path):
+    generate_scenes(tmp_path / "set", {"val": 5, "test": 2})
+    save_stock_run("faster", tmp_path / "stock")
+    config, own = tmp_path / "own.yaml", "soft_nms(sigma=0.3) | top(7)"
+    config.write_text(f"_BASE_: stock/config.yaml\nMODEL:\n  SOFTER_IOU:\n    PIPELINE: {own}\n")
+    flags = ["--config", config, "--weights", tmp_path / "stock" / "model_final.pth", "--steps", 1]
+    assert main(["fit", *map(str, [*flags, "--data", tmp_path / "set", "--output", tmp_path / "run"])]) == 0
+    report = report_of(tmp_path / "run")
+    assert (report["rows"][0]["name"], report["rows"][0]["pipeline"]) == ("As given", own)
+    assert [len(report[role]["ids"]) for role in ("tuning", "reporting")] == [1, 2]
+
+
 def test_no_detectron2_run_is_written_into_another_detectors_fit(scenes, tmp_path):
     save_stock_run("faster", tmp_path / "stock")
     FitRecord(str(scenes), ["disc"]).start(run := tmp_path / "run")

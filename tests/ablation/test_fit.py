@@ -107,6 +107,11 @@ def test_a_habit_that_only_train_shows_is_not_trusted(data, tmp_path):
     assert rows["Tuned"]["change"] > -0.5
 
 
+def test_too_few_training_images_leave_the_learning_to_the_tuning_images(data, tmp_path):
+    file = write_detections(tmp_path / "theirs.json", [data[1][0].subset([0, 1]), *data[1][1:]], [0.08] * 3)
+    assert fit(data[0], file, tmp_path / "run")[1]["Tuned"]["change"] > 10
+
+
 @pytest.mark.parametrize(("habit", "least_gain", "most_gain"), [(0.08, 10, 100), (0, 0, 0)])
 def test_a_lone_split_is_cross_validated(data, tmp_path, habit, least_gain, most_gain):
     file = write_detections(tmp_path / "theirs.json", data[1][1:2], [habit])

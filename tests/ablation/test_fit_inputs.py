@@ -141,6 +141,12 @@ def test_a_best_yaml_finds_its_fit_or_says_that_it_has_none(fitted, tmp_path):
         Predictor(tmp_path / "of_file" / "best.yaml")
 
 
+def test_a_damaged_record_is_named(tmp_path):
+    (tmp_path / "run.yaml").write_text("version: 1\ndata: here\nclass_names: 3\n")
+    with pytest.raises(UserError, match="class_names is not a list"):
+        Predictor(tmp_path)
+
+
 def test_a_fit_that_never_began_is_not_used_and_may_be_replaced(fitted, tmp_path):
     FitRecord("elsewhere", list(NAMES)).start(tmp_path)
     with pytest.raises(UserError, match="did not finish"):

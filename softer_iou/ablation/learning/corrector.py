@@ -48,12 +48,14 @@ def learn_correctors(
 ) -> dict[str, str]:
     """The files of the correctors that these images allow, by the name of their row.
 
-    One learns on `learning`, where there is that. Another is cross-fitted on `tuning`, if there is not, or if
+    One learns on `learning`, if that is enough. Another is cross-fitted on `tuning`, if it is not, or if
     an IoU branch has added fields, which would be too good on the images that it learned on.
     """
-    files = {}
+    files: dict[str, str] = {}
     has_branch = "pred_iou" in tuning.candidates.fields - (learning.candidates.fields if learning else set())
-    for split in [*([learning] if learning else []), *([tuning] if has_branch or not learning else [])]:
+    for split in filter(None, (learning, tuning)):
+        if files and not has_branch:
+            break
         inputs = tuple(name for name in INPUTS if name in split.candidates.fields)
         if path := learn_corrector(split, inputs, folder):
             files[CORRECTED_AFTER_BRANCH if split is tuning and has_branch else CORRECTED] = str(path)

@@ -13,8 +13,8 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 from detectron2.utils.file_io import PathManager
 
-from softer_iou.data import Dataset, ImageRecord, load_dataset, load_training_splits
-from softer_iou.data.holdout import has_objects, select
+from softer_iou.data import Dataset, ImageRecord, list_splits, load_dataset, load_training_splits
+from softer_iou.data.holdout import HELD_OUT_SPLITS, has_objects, select
 from softer_iou.data.images import find_white_level, inspect_image
 from softer_iou.data.policy import FittedImages, plan_splits, scoring_split
 from softer_iou.errors import UserError
@@ -32,7 +32,8 @@ def training_sets(
 ) -> tuple[Dataset, list[Dataset]]:
     """The set to train on, and the sets to score: without its pictures, or those learned on `earlier`."""
     if path := cfg.MODEL.SOFTER_IOU.DATA:
-        if any(names := named_splits(cfg)):
+        names, is_frozen = named_splits(cfg), cfg.MODEL.SOFTER_IOU.FREEZE_DETECTOR
+        if any(names) or (is_frozen and set(list_splits(path)) == set(HELD_OUT_SPLITS)):  # `val` is divided
             plan = plan_splits(path, train=names[0], tune=names[1], report=names[2], learn="required")
             train, val = cast(Dataset, plan.train), plan.tuning
         else:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import yaml
+from detectron2.config import CfgNode
 
 from softer_iou.data.images import FULL_RANGE
 from softer_iou.data.policy import run_of
@@ -14,6 +15,7 @@ from softer_iou.detectors.detectron2.detector import Detectron2Detector
 from softer_iou.detectors.detectron2.run_folder import trained_weights
 from softer_iou.detectors.run import DEFAULT_THRESHOLD, FOR_OTHER_BOXES, Run
 from softer_iou.modeling.config import pipeline_spec, stock_pipeline_spec
+from softer_iou.postprocess import Pipeline
 from softer_iou.postprocess.parser import NO_STEPS
 
 logger = logging.getLogger(__name__)
@@ -62,7 +64,7 @@ def open_config(
     return Run(
         detector.class_names,
         detector.with_branch(),
-        given=stock_pipeline_spec(cfg) if added.FREEZE_DETECTOR else None,
+        given=_before_the_heads(cfg) if added.FREEZE_DETECTOR else None,
         configured=pipeline_spec(cfg),
         score_threshold=added.SCORE_THRESHOLD,
         own_threshold=added.SCORE_THRESHOLD if has_threshold else None,
@@ -74,6 +76,12 @@ def open_config(
         white_level=detector.white_level,
         detectron2=detector,
     )
+
+
+def _before_the_heads(cfg: CfgNode) -> str:
+    """A frozen detector's own post-processing: the config's, if that uses none of the heads."""
+    own, is_tuned = pipeline_spec(cfg), cfg.MODEL.SOFTER_IOU.TUNED_ON
+    return stock_pipeline_spec(cfg) if is_tuned or Pipeline(own).needs else own
 
 
 def training_data(name: str | Path, weights: str | None) -> tuple[str, list[str | None], Path | None]:
