@@ -12,6 +12,7 @@ from softer_iou.ablation.report.findings import Findings
 from softer_iou.ablation.study import Options
 from softer_iou.ablation.subject import Source, open_subject, training_plan
 from softer_iou.data.class_map import read_class_map
+from softer_iou.data.loading import learned_white_level
 from softer_iou.data.policy import record_splits
 from softer_iou.detectors.fit_record import DETECTIONS, FitRecord
 from softer_iou.detectors.frozen import HeadSettings, train_heads
@@ -87,7 +88,7 @@ def fit_model(
         class_names=list(renamed.class_names),
         class_map=renamed.class_map,
         fingerprint=renamed.fingerprint,
-        white_level=plan.train.white_level,
+        white_level=learned_white_level(plan.train),
         model=detector.spec if model is not detector else "",
         weights=weights and str(Path(weights).resolve()),
         input_size=input_size,

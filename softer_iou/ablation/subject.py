@@ -115,6 +115,7 @@ def _open_fit(folder: Path, source: Source, learn: bool) -> Subject:
         learning = LabelledCandidates(results.detections(plan.train), plan.train) if plan.train else None
         return Subject(run, plan, results, learning)
     plan = _with_classes(_plan(source, learn, run.fitted), run)
+    run = run if run.has_white_level else replace(run, white_level=plan.tuning.white_level)
     return Subject(run, plan, learning=_training_boxes(folder, record, run))
 
 

@@ -92,7 +92,13 @@ def _fit_detectron2(args: argparse.Namespace) -> int:
     from softer_iou.files import claim_folder
 
     config = find_config(args.config)
-    weights = args.weights or trained_weights(config, load_config(config))
+    cfg = load_config(config)
+    if cfg.MODEL.SOFTER_IOU.IOU.ENABLED:
+        raise UserError(
+            f"{config} has an IoU branch already: tune it with `softer-iou ablate`, or train its heads on "
+            "other data with `softer-iou train --freeze-detector`."
+        )
+    weights = args.weights or trained_weights(config, cfg)
     weights = weights if "://" in weights else str(Path(weights).resolve())
     record = FitRecord(
         data=str(args.data.expanduser().resolve()),

@@ -1,6 +1,7 @@
 """`softer-iou predict`: detect objects in images, folders and video."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 from softer_iou.errors import UserError, printable
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from softer_iou.data.class_map import read_class_map
+    from softer_iou.data.images import find_white_level
     from softer_iou.inference.media import RESULTS, find_files, fresh_folder, predict_files
     from softer_iou.inference.predictor import Predictor
     from softer_iou.inference.stored_boxes import improve_stored
@@ -39,6 +41,8 @@ def run(args: argparse.Namespace) -> None:
     with fresh_folder(args.output, Path("runs/predictions")) as output:
         files = find_files(args.images)
         predictor, improve = Predictor(args.run, args.pipeline, args.threshold), None
+        if not predictor.run.has_white_level:
+            predictor.run = replace(predictor.run, white_level=find_white_level(files))
         if args.detections:
             if (opened := predictor.run).detector and not args.pipeline:
                 predictor.pipeline = Pipeline(opened.for_other_boxes or opened.untuned_for_other_boxes())

@@ -114,8 +114,8 @@ def may_be_deep(path: Path) -> bool:
     return path.suffix.lower() in (".jp2", ".pgm", ".png", ".tif", ".tiff")
 
 
-def find_white_level(paths: Iterable[Path]) -> int:
-    """The top of the smallest sensor range that holds all the 16-bit files; 65535 if there are none."""
+def find_white_level(paths: Iterable[Path], if_none: int = FULL_RANGE) -> int:
+    """The top of the smallest sensor range that holds all the 16-bit files; `if_none` without any."""
     brightest = -1
     for path in filter(may_be_deep, paths):
         with suppress(ImageError), _opened(path) as image:  # the checks report such a file
@@ -123,7 +123,7 @@ def find_white_level(paths: Iterable[Path]) -> int:
                 brightest = max(brightest, int(_deep_values(image, path).max()))
         if brightest > _WHITE_LEVELS[-2]:
             return FULL_RANGE
-    return FULL_RANGE if brightest < 0 else next(level for level in _WHITE_LEVELS if level >= brightest)
+    return if_none if brightest < 0 else next(level for level in _WHITE_LEVELS if level >= brightest)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from pathlib import Path
 from softer_iou.data.checks import Checker
 from softer_iou.data.formats import open_dataset
 from softer_iou.data.holdout import keep_apart, training_choices
+from softer_iou.data.images import FULL_RANGE, find_white_level
 from softer_iou.data.labels import LabelledImage, Reader
 from softer_iou.data.problems import Problem, Problems, describe
 from softer_iou.data.records import Dataset
@@ -137,3 +138,10 @@ def _absolute(path: str | Path) -> Path:
 
 def _refusal(path: Path, problems: Problems) -> UserError:
     return UserError(f"The dataset {path} cannot be used.\n{describe(problems.errors, per_cause=20)}")
+
+
+def learned_white_level(dataset: Dataset) -> int:
+    """The white level for a run on `dataset` to store: 0 if it has no 16-bit image, and so sets none."""
+    if dataset.white_level != FULL_RANGE or find_white_level((image.path for image in dataset.images), 0):
+        return dataset.white_level
+    return 0

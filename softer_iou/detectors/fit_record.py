@@ -8,7 +8,6 @@ from typing import Any
 import yaml
 
 from softer_iou.data import run_record
-from softer_iou.data.images import FULL_RANGE
 from softer_iou.errors import UserError
 from softer_iou.files import LOCK_FILE, is_empty, load_yaml, write_text
 
@@ -27,6 +26,7 @@ class FitRecord:
         fingerprint: a hash of the model's weights and settings, or of the results file's boxes.
         model, weights, input_size: the arguments of `create_detector`. `model` is None for a results file,
             and "" for a module that was given from Python. For Detectron2 it is the config's path.
+        white_level: the value of a 16-bit image that is white; 0 if the model has seen no such image.
         train_split, tune_split, report_split: the splits that the user named.
     """
 
@@ -37,7 +37,7 @@ class FitRecord:
     model: str | None = None
     weights: str | None = None
     input_size: int | None = None
-    white_level: int = FULL_RANGE
+    white_level: int = 0
     train_split: str | None = None
     tune_split: str | None = None
     report_split: str | None = None

@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+from softer_iou.data.images import FULL_RANGE
 from softer_iou.data.policy import fitted_images
 from softer_iou.detectors.fit_record import FitRecord, fit_folder
 from softer_iou.detectors.frozen import load_heads
@@ -45,7 +46,8 @@ def open_run(path: str | Path, device: str = "auto", model: FrozenModel | None =
         class_map=record.class_map,
         data=record.data,
         fitted=fitted_images(folder),
-        white_level=record.white_level,
+        white_level=record.white_level or FULL_RANGE,
+        has_white_level=record.white_level != 0,
     )
 
 

@@ -42,6 +42,7 @@ class Run:
         data: the path of the dataset that it was made on, if it records one.
         fitted: the images that its weights learned on, if they are known.
         white_level: the value in a 16-bit image that is white.
+        has_white_level: False if it has only seen 8-bit images, so that new data may set the level.
         detectron2: the model, if it is Detectron2's.
     """
 
@@ -59,6 +60,7 @@ class Run:
     data: str = ""
     fitted: FittedImages | None = None
     white_level: int = FULL_RANGE
+    has_white_level: bool = True
     detectron2: "Detectron2Detector | None" = None
 
     def best_yaml(self, pipeline: str, score_threshold: float) -> str:

@@ -43,7 +43,7 @@ def add_softer_iou_config(cfg: CfgNode) -> None:
             "SPLITS": {"TRAIN": "", "TUNE": "", "REPORT": ""},  # of DATA; empty is train, val and test
             "CLASS_NAMES": [],  # the model's classes in its own order, and then any that it lacks
             "RENAMED_FROM": [],  # the checkpoint's own names, where CLASS_NAMES replaces them
-            "WHITE_LEVEL": FULL_RANGE,  # the value of a 16-bit image that becomes white
+            "WHITE_LEVEL": FULL_RANGE,  # the value of a 16-bit image that becomes white; 0 takes the data's
             "TUNED_ON": "",  # a hash of the weights that PIPELINE was tuned on
             "PRECISION": "float32",  # or "bfloat16", or "auto" for that where the processor has it
             "FAST_CONV": False,  # channels-last memory, folded batch norms and Winograd's convolution

@@ -125,3 +125,8 @@ def test_weights_may_be_a_url(command, scenes, tmp_path, monkeypatch):
     monkeypatch.setattr("detectron2.utils.file_io.PathManager.get_local_path", download)
     assert main([*command, "--config", "config.yaml", "--weights", url, "--data", str(scenes)]) == 0
     assert asked == [url]
+
+
+def test_fit_does_not_train_over_an_iou_branch(trained_run, scenes, tmp_path, capsys):
+    assert main(["fit", *map(str, ["--config", trained_run, "--data", scenes, "--output", tmp_path])]) == 2
+    assert "has an IoU branch already" in capsys.readouterr().err

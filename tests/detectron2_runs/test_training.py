@@ -215,6 +215,27 @@ def test_12_bit_images_train_as_their_8_bit_copies_and_the_run_keeps_the_scale(s
     assert [r["bbox"] for r in results(tmp_path / "run8")] == [r["bbox"] for r in results(tmp_path / "run12")]
     assert load_config(tmp_path / "run12").MODEL.SOFTER_IOU.WHITE_LEVEL == 4095
 
+    # The run that has seen only 8-bit images takes the scale of the data that it is given.
+    assert evaluate(tmp_path / "run8", tmp_path / "crossed", "--data", data) == 0
+    assert [r["bbox"] for r in results(tmp_path / "crossed")] == [
+        r["bbox"] for r in results(tmp_path / "run8")
+    ]
+    found = []
+    for name in ("8", "12"):
+        flags = [
+            tmp_path / name / "val",
+            "--threshold",
+            0,
+            "--no-pictures",
+            "--output",
+            tmp_path / f"out{name}",
+        ]
+        assert main(["predict", *map(str, [tmp_path / "run8", *flags])]) == 0
+        found.append(
+            [r["bbox"] for r in json.loads((tmp_path / f"out{name}" / "predictions.json").read_text())]
+        )
+    assert found[0] == found[1] != []
+
 
 def test_a_run_stores_its_pipeline_and_a_default_one_follows_the_settings(trained_run):
     stored = yaml.safe_load((trained_run / "config.yaml").read_text())["MODEL"]["SOFTER_IOU"]["PIPELINE"]

@@ -62,7 +62,7 @@ class Detectron2Detector:
         self.heads = model if isinstance(model, SofterRetinaNet) else model.roi_heads
         self.device = next(model.parameters()).device
         self.dtype = choose_dtype(cfg.MODEL.SOFTER_IOU.PRECISION, self.device)
-        self.white_level: int = cfg.MODEL.SOFTER_IOU.WHITE_LEVEL
+        self.white_level: int = cfg.MODEL.SOFTER_IOU.WHITE_LEVEL or FULL_RANGE
         self.left_out = frozenset(cfg.MODEL.SOFTER_IOU.LEFT_OUT_CLASSES)
         self.fields: frozenset[str] = self.heads.available & {"box_std", "features"}
 
@@ -81,7 +81,7 @@ class Detectron2Detector:
             weights: a path, a URL or a `detectron2://` name.
             dataset_classes: the classes of the dataset at hand, whose spelling the model's then take.
             class_map: from `read_class_map`; the dataset's name for each class that it spells otherwise.
-            white_level: that dataset's, for a stock checkpoint whose config has none.
+            white_level: that dataset's, for a model that has none of its own.
         """
         checkpoint = read_weights(weights)
         if is_backbone_only(checkpoint):
@@ -89,8 +89,8 @@ class Detectron2Detector:
         cfg = cfg.clone()
         cfg.MODEL.WEIGHTS, added = weights, cfg.MODEL.SOFTER_IOU
         name_classes(cfg, checkpoint, dataset_classes, class_map or {})
-        if added.WHITE_LEVEL == FULL_RANGE and checkpoint.class_names is None:
-            added.WHITE_LEVEL = white_level
+        if not added.WHITE_LEVEL or (added.WHITE_LEVEL == FULL_RANGE and checkpoint.class_names is None):
+            added.WHITE_LEVEL = 0 if white_level == FULL_RANGE else white_level
         if left_out := [added.CLASS_NAMES[index] for index in added.LEFT_OUT_CLASSES]:
             logger.info("This model leaves out the classes %s.", listed(left_out))
         model = build(cfg)

@@ -14,6 +14,7 @@ from detectron2.utils import comm
 
 from softer_iou.data import Dataset
 from softer_iou.data.images import FULL_RANGE
+from softer_iou.data.loading import learned_white_level
 from softer_iou.data.policy import FittedImages, fitted_images, record_splits, run_of
 from softer_iou.data.run_record import tuning_of
 from softer_iou.detectors.detectron2.batches import training_batches
@@ -28,7 +29,6 @@ from softer_iou.detectors.detectron2.scoring import score_sets
 from softer_iou.detectors.detectron2.solver import Solver, scaled_to_processes
 from softer_iou.detectors.detectron2.starting import ModelLosses, starting_model
 from softer_iou.detectors.fit_record import fit_folder
-from softer_iou.detectors.run import DEFAULT_THRESHOLD
 from softer_iou.errors import UserError
 from softer_iou.evaluation import max_detections
 from softer_iou.files import claim_folder
@@ -179,13 +179,11 @@ def _settle(cfg: CfgNode, dataset: Dataset, state: dict[str, Any]) -> None:
     added, stored = cfg.MODEL.SOFTER_IOU, Path(cfg.OUTPUT_DIR, CONFIG)
     if cfg.SEED < 0:
         cfg.SEED = state["seed"] if state else launch.gather(secrets.randbelow(2**31))[0]
-    if added.WHITE_LEVEL == FULL_RANGE:
-        resumed = state and stored.is_file()
-        added.WHITE_LEVEL = (
-            load_config(stored).MODEL.SOFTER_IOU.WHITE_LEVEL if resumed else dataset.white_level
-        )
-    if added.TUNED_ON:  # a `best.yaml`, whose threshold was for the weights that training now changes
-        added.TUNED_ON, added.SCORE_THRESHOLD = "", DEFAULT_THRESHOLD
+    if added.WHITE_LEVEL in (0, FULL_RANGE):
+        if state and stored.is_file():
+            added.WHITE_LEVEL = load_config(stored).MODEL.SOFTER_IOU.WHITE_LEVEL
+        else:
+            added.WHITE_LEVEL = learned_white_level(dataset)
     if not state:
         lower_score_floor(cfg)
     added.PIPELINE = pipeline_spec(cfg)

@@ -118,7 +118,7 @@ RULES = (
     _within(Job.ANY, "MODEL.PIXEL_STD", 1e-6),
     _within(Job.ANY, "MODEL.ROI_HEADS.SCORE_THRESH_TEST MODEL.RETINANET.SCORE_THRESH_TEST", 0, 1),
     _within(Job.ANY, "MODEL.RPN.NMS_THRESH", 0, 1),
-    _within(Job.ANY, "MODEL.SOFTER_IOU.WHITE_LEVEL", 1, 65535),
+    _within(Job.ANY, "MODEL.SOFTER_IOU.WHITE_LEVEL", 0, 65535),
     _one_of(Job.SCORING, "TEST.AUG.ENABLED", False, why=", since we score one pass of the network"),
     _one_of(Job.SCORING, "TEST.EXPECTED_RESULTS", [], why="; read inference/metrics.json instead"),
     _within(Job.SCORING, "TEST.KEYPOINT_OKS_SIGMAS", 1e-6),

@@ -74,6 +74,7 @@ def open_config(
         for_other_boxes=added.PIPELINE if for_other_boxes else "",
         data=added.DATA,
         white_level=detector.white_level,
+        has_white_level=detector.cfg.MODEL.SOFTER_IOU.WHITE_LEVEL != 0,
         detectron2=detector,
     )
 

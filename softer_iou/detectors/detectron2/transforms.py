@@ -12,6 +12,7 @@ from detectron2.structures import BoxMode
 from pycocotools import mask as rle
 
 from softer_iou.data import ImageRecord, read_image
+from softer_iou.data.images import FULL_RANGE
 from softer_iou.errors import UserError
 
 Input = dict[str, Any]
@@ -35,7 +36,7 @@ def training_input(
 
     A model that learns keypoints needs `mirrored`, from `mirrored_keypoints`.
     """
-    image = read_image(record.path, record.apply_exif, cfg.MODEL.SOFTER_IOU.WHITE_LEVEL)
+    image = read_image(record.path, record.apply_exif, cfg.MODEL.SOFTER_IOU.WHITE_LEVEL or FULL_RANGE)
     height, width = image.shape[:2]
     steps = []
     if cfg.INPUT.CROP.ENABLED:
