@@ -6,12 +6,20 @@ STOCK = --config "$(DATA)/stock_r18/config.yaml" --weights "$(DATA)/stock_r18/mo
 
 RUN_voc = --config r18_cpu $(VOC)
 RUN_added = $(STOCK) --freeze-detector $(VOC)
-RUN_added_roialign = $(RUN_added) MODEL.SOFTER_IOU.IOU.POOLER_TYPE ROIAlignV2
-RUN_added_roipool = $(RUN_added) MODEL.SOFTER_IOU.IOU.POOLER_TYPE ROIPool
+RUN_added_edges = $(RUN_added) MODEL.SOFTER_IOU.IOU.HEAD edges MODEL.SOFTER_IOU.IOU.BOXES_PER_IMAGE 32 \
+	MODEL.SOFTER_IOU.SOLVER.IOU_MUON False MODEL.SOFTER_IOU.SOLVER.IOU_LR_FACTOR 2 SOLVER.MAX_ITER 1200 \
+	SOLVER.AMP.ENABLED False
+RUN_added_roialign = $(RUN_added_edges) MODEL.SOFTER_IOU.IOU.POOLER_TYPE ROIAlignV2
+RUN_added_roipool = $(RUN_added_edges) MODEL.SOFTER_IOU.IOU.POOLER_TYPE ROIPool
+RUN_r50 = --config r18_baseline --weights runs/detr_backbone.pth $(VOC) MODEL.RESNETS.DEPTH 50 \
+	MODEL.RESNETS.RES2_OUT_CHANNELS 256 MODEL.BACKBONE.FREEZE_AT 4 MODEL.SOFTER_IOU.SOLVER.BACKBONE_LR_FACTOR 0.1 \
+	SOLVER.BASE_LR 0.0005 SOLVER.MAX_ITER 4000
+RUN_r50_added = --config runs/r50 --weights runs/r50/model_final.pth --freeze-detector $(VOC) \
+	MODEL.SOFTER_IOU.IOU.ENABLED True SOLVER.MAX_ITER 1200
 RUN_bccd = --config r18_cpu $(BCCD) SOLVER.MAX_ITER 1000
 RUN_bccd_baseline = --config r18_baseline $(BCCD) SOLVER.MAX_ITER 1000
 RUN_bccd_added = --config runs/bccd_baseline --weights runs/bccd_baseline/model_final.pth --freeze-detector $(BCCD) \
-	MODEL.SOFTER_IOU.IOU.ENABLED True MODEL.SOFTER_IOU.VARIANCE.ENABLED True
+	MODEL.SOFTER_IOU.IOU.ENABLED True
 
 # One series on a second seed, in which each run differs from `baseline` in its heads and losses alone.
 SERIES = $(VOC) SEED 1
@@ -23,13 +31,27 @@ RUN_iou_paper = --config projects/IoUNet/paper.yaml $(SERIES)
 RUN_cascade = --config r18_cascade $(SERIES)
 
 .PRECIOUS: runs/%/model_final.pth
-.PHONY: result-stock result-standalone
+.PHONY: result-stock result-standalone result-detr
 
 runs/%/model_final.pth: | $(ENV)
 	$(if $(and $(DATA),$(RUN_$*)),,$(error Give DATA=FOLDER and a name from projects/results.mk))
 	"$(BIN)/softer-iou" train $(RUN_$*) --output runs/$* --resume
 
 runs/bccd_added/model_final.pth: runs/bccd_baseline/model_final.pth
+runs/r50_added/model_final.pth: runs/r50/model_final.pth
+runs/r50/model_final.pth: runs/detr_backbone.pth
+
+runs/detr_backbone.pth: | $(ENV)
+	"$(BIN)/python" benchmarks/detr_backbone.py $@
+
+result-detr: $(ENV)
+	"$(BIN)/softer-iou" fit --model hf:facebook/detr-resnet-50 --input-size 480 --max-images 2000 $(VOC) \
+		--output runs/detr
+
+# The corrector alone, on the own boxes of a frozen run's detector.
+boxes-%: $(ENV)
+	"$(BIN)/python" benchmarks/own_boxes.py runs/$* runs/$*.npz $(if $(filter detr,$*),--train-images 1500)
+	"$(BIN)/softer-iou" fit --detections runs/$*.npz $(if $(filter bccd%,$*),$(BCCD),$(VOC)) --output runs/$*_boxes
 
 result-%: runs/%/model_final.pth
 	"$(BIN)/softer-iou" ablate runs/$* $(ARGS)

@@ -29,10 +29,13 @@ def resnet_weights(name: str) -> dict[str, Tensor]:
     if not is_plain or (model.pretrained_cfg["mean"], model.pretrained_cfg["std"]) != (MEAN, STD):
         raise UserError(f"{PREFIX}{name} is not a plain ResNet on ImageNet's scale, such as resnet50.tv_in1k")
     state = model.state_dict()
-    return {_rename(key): value for key, value in state.items() if not key.endswith("num_batches_tracked")}
+    return {
+        detectron2_name(key): value for key, value in state.items() if not key.endswith("num_batches_tracked")
+    }
 
 
-def _rename(key: str) -> str:
+def detectron2_name(key: str) -> str:
+    """What Detectron2 calls this tensor of a timm ResNet."""
     key = (
         re.sub(r"^layer(\d)", lambda m: f"res{int(m[1]) + 1}", key)
         if key.startswith("layer")
