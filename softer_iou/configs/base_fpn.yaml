@@ -36,6 +36,10 @@ MODEL:
   SOFTER_IOU:
     PRECISION: auto
     FAST_CONV: true
+    IOU:
+      HEAD: bands
+      BOXES_PER_IMAGE: 12
+      FEATURE_GRADIENT: 0.3
 SOLVER:
   IMS_PER_BATCH: 16
   BASE_LR: 0.02

@@ -2,9 +2,14 @@
 _BASE_: r18_cpu.yaml
 OUTPUT_DIR: runs/r18_baseline
 MODEL:
+  BACKBONE:
+    NAME: build_resnet_fpn_backbone
   SOFTER_IOU:
     BOX_ENCODING: center
     VARIANCE:
       ENABLED: false
     IOU:
       ENABLED: false
+      FEATURE_GRADIENT: 1.0 # this and the next are for the published recipes that build on this file
+    SOLVER:
+      IOU_MUON: false

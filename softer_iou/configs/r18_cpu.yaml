@@ -8,6 +8,8 @@ INPUT:
   MAX_SIZE_TEST: 448
 MODEL:
   WEIGHTS: timm://resnet18.tv_in1k
+  BACKBONE:
+    NAME: build_resnet_fine_fpn_backbone
   RESNETS:
     DEPTH: 18
     RES2_OUT_CHANNELS: 64
@@ -32,7 +34,8 @@ MODEL:
     SOLVER:
       OPTIMIZER: AdamW
       BACKBONE_LR_FACTOR: 0.2
-      IOU_LR_FACTOR: 4.0
+      IOU_LR_FACTOR: 8.0
+      IOU_MUON: true
 SOLVER:
   IMS_PER_BATCH: 4
   BASE_LR: 0.0003
