@@ -29,7 +29,7 @@ def _times(pool: Callable[..., torch.Tensor], features: torch.Tensor, rois: torc
             torch.cuda.synchronize()
 
     tracked = features.clone().requires_grad_()
-    return [best_time(lambda x=x: once(x), 0.5, min_runs=2) for x in (features, tracked)]
+    return [best_time(lambda x=x: once(x), 0.2, min_runs=2) for x in (features, tracked)]
 
 
 def run(device: str = "cpu") -> str:

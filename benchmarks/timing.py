@@ -19,6 +19,16 @@ def best_time(function: Callable[[], object], budget: float = 0.2, min_runs: int
     return min(times)
 
 
+def best_times(functions: Sequence[Callable[[], object]], budget: float) -> list[float]:
+    """`best_time` of each, called in turns so that all meet the same disturbances, after a first round."""
+    for function in functions:
+        function()
+    rounds, deadline = [], time.perf_counter() + budget
+    while len(rounds) < 3 or time.perf_counter() < deadline:
+        rounds.append([best_time(function, 0, 1) for function in functions])
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
 def milliseconds(seconds: float | None) -> str:
     """Milliseconds to about three figures; a dash for what was not measured."""
     if seconds is None:

@@ -12,6 +12,7 @@ import numpy as np
 from softer_iou.data import Dataset
 from softer_iou.data.images import FULL_RANGE
 from softer_iou.detectors import Detector, Output, detect
+from softer_iou.detectors.protocol import timing
 from softer_iou.detectors.running import map_images
 from softer_iou.errors import UserError
 from softer_iou.postprocess import Detections, Pipeline
@@ -66,7 +67,8 @@ def collect(
         candidates = output.candidates if features else output.candidates.replace(features=None)
         return replace(output, candidates=candidates.to("cpu"), maps=None, context=None)
 
-    outputs = [map_images(detector, dataset, on_host, white_level) for dataset in datasets]
+    with timing():
+        outputs = [map_images(detector, dataset, on_host, white_level) for dataset in datasets]
     parts = [Detections.join_images([output.candidates for output in each]) for each in outputs]
     seconds = [(output.network_seconds, output.branch_seconds) for each in outputs for output in each]
     network_ms, branch_ms = (1000 * np.mean(seconds, axis=0)).tolist()

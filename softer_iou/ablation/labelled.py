@@ -76,7 +76,7 @@ class LabelledCandidates:
 
     def branch_cost_ms(self, pipeline: Pipeline) -> float:
         """The IoU branch's milliseconds per image if `pipeline` uses it, else 0."""
-        return self.branch_ms if pipeline.needs & {"context", *BRANCH_FIELDS} else 0.0
+        return self.branch_ms if pipeline.needs_branch else 0.0
 
     def latency_ms(self, pipeline: Pipeline) -> float:
         """What `pipeline` adds per image when it is called on one at a time, the IoU branch included."""

@@ -2,6 +2,7 @@
 MODEL:
   SOFTER_IOU:
     FREEZE_DETECTOR: true
+    FAST_CONV: true
     IOU: # a config that has an IoU branch already keeps its own
       HEAD: bands
       BOXES_PER_IMAGE: 12

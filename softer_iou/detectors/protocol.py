@@ -6,10 +6,12 @@ Terms:
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -17,11 +19,16 @@ import torch
 from softer_iou.data import ImageRecord, read_image
 from softer_iou.data.images import FULL_RANGE
 from softer_iou.errors import UserError
+from softer_iou.ops.host import constant
 from softer_iou.postprocess import Context, Detections
 from softer_iou.postprocess.branch_context import FeatureMaps
 from softer_iou.progress import prefetch, progress_bar
 
+T = TypeVar("T")
+
 _DECODING_THREADS = 2
+_IMAGES_PER_CALL, _BYTES_PER_CALL, _GPU_BATCH = 16, 2**27, 8
+_IS_TIMING = ContextVar("is_timing", default=False)
 
 
 @dataclass(frozen=True)
@@ -68,7 +75,7 @@ class Output:
 
 
 class Detector(Protocol):
-    """Images in, candidates out. No image's output depends on the others in its call."""
+    """Images in, candidates out. Rounding aside, no image's output depends on the others in its call."""
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -107,19 +114,66 @@ def detect(
 
     with progress_bar() as bar:
         task = bar.add_task("detecting", total=len(records), note="")
-        for image in prefetch(load, records, _DECODING_THREADS):
-            [output] = detector([image])
-            yield replace(output, candidates=with_image_size(output.candidates, image.wh))
-            bar.advance(task)
+        for images in in_calls(prefetch(load, records, _DECODING_THREADS), lambda image: image.rgb.size):
+            for image, output in zip(images, detector(images), strict=True):
+                yield replace(output, candidates=with_image_size(output.candidates, image.wh))
+                bar.advance(task)
+
+
+def in_calls(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    """As many images at a time as a detector should get in one call: on a GPU, enough to form batches.
+
+    `size` gives the bytes of an item's pixels.
+    """
+    most, call = _IMAGES_PER_CALL if torch.cuda.is_available() else 1, []
+    for item in items:
+        call.append(item)
+        if len(call) == most or sum(map(size, call)) >= _BYTES_PER_CALL:
+            yield call
+            call = []
+    if call:
+        yield call
+
+
+def in_batches(
+    function: Callable[[list[T]], list[Output]], items: Sequence[T], sizes: Sequence[Hashable], most: int
+) -> list[Output]:
+    """`function` on batches of at most `most` items of one size, so that none is padded for another's sake.
+
+    The outputs are in the order of `items`.
+    """
+    outputs: dict[int, Output] = {}
+    for size in dict.fromkeys(sizes):
+        alike = [index for index, own in enumerate(sizes) if own == size]
+        for start in range(0, len(alike), most):
+            batch = alike[start : start + most]
+            outputs |= zip(batch, function([items[index] for index in batch]), strict=True)
+    return [outputs[index] for index in range(len(items))]
+
+
+def batch_size(device: torch.device) -> int:
+    """How many images a network takes at once. A CPU gains nothing from more than one."""
+    return 1 if device.type == "cpu" else _GPU_BATCH
 
 
 def with_image_size(detections: Detections, wh: tuple[float, float]) -> Detections:
     """One image's `detections` with its size as `image_wh`, which the stage `correct` reads."""
-    return detections.replace(image_wh=torch.tensor([wh], dtype=torch.float32).expand(len(detections), 2))
+    size = constant(tuple(wh), detections.scores.float())
+    return detections.replace(image_wh=size.expand(len(detections), 2))
+
+
+@contextmanager
+def timing() -> Iterator[None]:
+    """A block in which the seconds of each `Output` are right on a GPU too, because the host waits."""
+    token = _IS_TIMING.set(True)
+    try:
+        yield
+    finally:
+        _IS_TIMING.reset(token)
 
 
 def clock(device: torch.device) -> float:
-    """Seconds since some fixed time, once `device` has done its queued work."""
-    if device.type == "cuda":
+    """Seconds since some fixed time. Under `timing`, `device` first does its queued work."""
+    if device.type == "cuda" and _IS_TIMING.get():
         torch.cuda.synchronize(device)
     return time.perf_counter()

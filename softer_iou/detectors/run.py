@@ -10,10 +10,10 @@ import yaml
 from softer_iou.data.images import FULL_RANGE
 from softer_iou.data.policy import FittedImages
 from softer_iou.detectors.protocol import Detector, InputImage, Output
-from softer_iou.detectors.with_branch import judge, with_maps
+from softer_iou.detectors.with_branch import WithBranch, judge, with_maps
 from softer_iou.errors import UserError
 from softer_iou.nn.iou_branch import IoUBranch
-from softer_iou.postprocess import Detections
+from softer_iou.postprocess import Detections, Pipeline
 from softer_iou.postprocess.parser import NO_STEPS, parse
 
 if TYPE_CHECKING:
@@ -70,6 +70,14 @@ class Run:
         model = self.settings.get("MODEL", {})
         model = model | {"SOFTER_IOU": model.get("SOFTER_IOU", {}) | tuned}
         return yaml.safe_dump({**self.settings, "MODEL": model}, width=10_000, allow_unicode=True)
+
+    def detector_for(self, pipeline: Pipeline) -> Detector:
+        """The detector, without its IoU branch where `pipeline` has no use for that."""
+        self.check_detects()
+        assert self.detector is not None
+        if isinstance(self.detector, WithBranch) and not pipeline.needs_branch:
+            return getattr(self.detector.detector, "detector", self.detector.detector)  # and without a neck
+        return self.detector
 
     def check_detects(self) -> None:
         """Raise UserError if the run, or its tuning, is only for another detector's boxes."""

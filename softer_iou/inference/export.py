@@ -52,8 +52,8 @@ class _Graph(nn.Module):
     def forward(self, image: Tensor, original_size: Tensor) -> tuple[Tensor, ...]:
         channels = image.permute(2, 0, 1).float()
         channels = channels.flip(0) if self.detector.cfg.INPUT.FORMAT == "BGR" else channels
-        output = self.detector.forward(
-            {"image": channels, "height": original_size[0], "width": original_size[1]}
+        [output] = self.detector.forward(
+            [{"image": channels, "height": original_size[0], "width": original_size[1]}]
         )
         if (branch := self.detector.heads.iou_branch) is not None:
             output = judge(branch, output)

@@ -14,7 +14,7 @@ from softer_iou.data.class_map import listed, pair_names
 from softer_iou.detectors import InputImage
 from softer_iou.detectors.module import FrozenModel
 from softer_iou.detectors.opening import open_run, tuned_settings
-from softer_iou.detectors.protocol import with_image_size
+from softer_iou.detectors.protocol import in_calls, with_image_size
 from softer_iou.errors import UserError
 from softer_iou.evaluation.class_reading import check_numbering
 from softer_iou.postprocess import Context, Detections, Pipeline
@@ -91,8 +91,10 @@ class Predictor:
         a list.
         """
         if isinstance(images, list | tuple) or (isinstance(images, np.ndarray) and images.ndim == 4):
-            return [self._detect(image) for image in images]
-        return self._detect(images)
+            inputs = (as_input(image, self.run.white_level) for image in images)
+            calls = in_calls(inputs, lambda image: image.rgb.size)
+            return [detections for call in calls for detections in self._detect(call)]
+        return self._detect([as_input(images, self.run.white_level)])[0]
 
     def improve(
         self, detections: Detections, width: float, height: float, class_names: Sequence[str] | None = None
@@ -135,12 +137,9 @@ class Predictor:
         self, candidates: Detections, wh: tuple[float, float], context: Context | None = None
     ) -> Detections:
         """The pipeline and the threshold, on one image's candidates with this predictor's classes."""
-        final = self.pipeline(with_image_size(candidates, wh), context)
-        return final[final.scores >= self.score_threshold].replace(voters=None, image_wh=None).to("cpu")
+        final = self.pipeline(with_image_size(candidates.to("cpu"), wh), context)
+        return final[final.scores >= self.score_threshold].replace(voters=None, image_wh=None)
 
-    def _detect(self, image: object) -> Detections:
-        self.run.check_detects()
-        assert self.run.detector is not None
-        given = as_input(image, self.run.white_level)
-        [output] = self.run.detector([given])
-        return self.finish(output.candidates, given.wh, output.context)
+    def _detect(self, images: list[InputImage]) -> list[Detections]:
+        pairs = zip(self.run.detector_for(self.pipeline)(images), images, strict=True)
+        return [self.finish(output.candidates, image.wh, output.context) for output, image in pairs]

@@ -1,6 +1,7 @@
 """From a detector's raw outputs to candidates, and from final detections to Detectron2's `Instances`."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from detectron2.structures import Boxes, Instances
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from softer_iou.modeling.output_layers import of_class
 from softer_iou.ops.geometry import clip, is_proper
+from softer_iou.ops.host import constant
 from softer_iou.postprocess import Detections
 
 ImageSizes = Sequence[tuple[int, int]]
@@ -16,8 +18,18 @@ ImageSizes = Sequence[tuple[int, int]]
 
 def wh_tensor(image_sizes: ImageSizes, device: torch.device) -> Tensor:
     """(images, 2) of width and height."""
-    numbers = [torch.as_tensor(n) for height, width in image_sizes for n in (width, height)]  # traceable
-    return torch.stack(numbers).view(-1, 2).to(device, torch.float32)
+    if torch.jit.is_tracing():
+        numbers = [torch.as_tensor(n) for height, width in image_sizes for n in (width, height)]
+        return torch.stack(numbers).view(-1, 2).float()
+    return constant(tuple((int(w), int(h)) for h, w in image_sizes), torch.empty(0, device=device))
+
+
+def split_images(candidates: Detections, count: int) -> list[Detections]:
+    """The rows of each of `count` images, from candidates that are in the order of their images."""
+    if count == 1:
+        return [candidates]
+    starts = torch.searchsorted(candidates.images, torch.arange(count + 1, device=candidates.images.device))
+    return [candidates[start:stop] for start, stop in pairwise(starts.tolist())]
 
 
 def select(
@@ -30,7 +42,7 @@ def select(
     rows, classes = ((scores > min_score) & scores.isfinite()).nonzero().unbind(1)
     raw = of_class(boxes, rows, classes)
     clipped = clip(raw, wh_tensor(image_sizes, boxes.device)[images[rows]])
-    keep = is_proper(clipped) & raw.isfinite().all(1)
+    keep = (is_proper(clipped) & raw.isfinite().all(1)).nonzero()[:, 0]
     rows, classes = rows[keep], classes[keep]
     return Detections(clipped[keep], scores[rows, classes], classes, images=images[rows]), rows
 
@@ -44,7 +56,7 @@ class _BoxesWithStd(Boxes):
 
     def scale(self, scale_x: float, scale_y: float) -> None:
         super().scale(scale_x, scale_y)
-        self.std *= self.std.new_tensor([scale_x, scale_y, scale_x, scale_y])
+        self.std *= constant((scale_x, scale_y) * 2, self.std)
 
 
 def to_instances(detections: Detections, image_sizes: ImageSizes) -> list[Instances]:

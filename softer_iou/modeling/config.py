@@ -37,6 +37,7 @@ def add_softer_iou_config(cfg: CfgNode) -> None:
                 "LOSS_WEIGHT": 5.0,  # of the losses on the IoU
                 "REGRESS_LOSS_WEIGHT": 0.25,  # of the losses on the better box
                 "FEATURE_GRADIENT": 1.0,  # the share of the branch's gradient that reaches the backbone
+                "COPY_IOU": 1.0,  # a candidate that overlaps a better one by more shares its judgement
             },
             # The rest is read by our commands only.
             "DATA": "",  # the dataset's path, in place of DATASETS

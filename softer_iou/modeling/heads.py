@@ -86,7 +86,9 @@ class WithPipeline(_StockModule):
         """The IoU branch's losses. Among very many objects it sees a random share of the candidates."""
         most = MAX_PAIRS * len(targets) // max(1, *map(len, targets))
         if len(candidates) > most:
-            candidates = candidates[torch.randperm(len(candidates), device=candidates.boxes.device)[:most]]
+            candidates = candidates[
+                torch.randperm(len(candidates), device=candidates.boxes.device)[:most].sort().values
+            ]
         return (
             {} if self.iou_branch is None else branch_losses(self.iou_branch, features, targets, candidates)
         )

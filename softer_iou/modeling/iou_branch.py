@@ -8,7 +8,7 @@ from detectron2.layers import ShapeSpec
 from detectron2.structures import Instances
 from torch import Tensor
 
-from softer_iou.modeling.candidates import wh_tensor
+from softer_iou.modeling.candidates import split_images, wh_tensor
 from softer_iou.modeling.config import pipeline_spec
 from softer_iou.modeling.fine_fpn import FINE_FEATURE
 from softer_iou.nn.iou_branch import Features, IoUBranch
@@ -42,6 +42,7 @@ def branch_arguments(
             loss_weight=settings.LOSS_WEIGHT,
             regress_loss_weight=settings.REGRESS_LOSS_WEIGHT,
             feature_gradient=settings.FEATURE_GRADIENT,
+            copy_iou=settings.COPY_IOU,
             finer_feature=None if finer is None else (FINE_FEATURE, finer.channels),
         )
     return {"iou_branch": branch, "pipeline": pipeline_spec(cfg)}
@@ -52,8 +53,7 @@ def branch_losses(
 ) -> dict[str, Tensor]:
     """The branch's losses on a batch. `candidates` are the detector's own, in input pixels."""
     sizes, images = wh_tensor([target.image_size for target in targets], candidates.boxes.device), []
-    for index, target in enumerate(targets):
-        own = candidates[candidates.images == index]
+    for index, (target, own) in enumerate(zip(targets, split_images(candidates, len(targets)), strict=True)):
         images.append(
             TrainingImage(
                 sizes[index], target.gt_boxes.tensor, target.gt_classes, own.boxes, own.scores, own.classes

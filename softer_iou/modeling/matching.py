@@ -5,6 +5,8 @@ from detectron2.modeling.matcher import Matcher
 from detectron2.structures import Boxes, pairwise_iou
 from torch import Tensor
 
+from softer_iou.ops.host import constant
+
 MAX_PAIRS = 2**22  # overlaps that are held at once
 
 
@@ -24,10 +26,9 @@ def match(matcher: Matcher, gt_boxes: Boxes, boxes: Boxes) -> tuple[Tensor, Tens
         matched, best = torch.where(values > best, rows + start, matched), torch.maximum(values, best)
         if matcher.allow_low_quality_matches:
             is_an_objects_best |= (overlaps == overlaps.amax(1, keepdim=True)).any(0)
-    bands = torch.bucketize(best, best.new_tensor(matcher.thresholds[1:-1]), right=True)
-    return matched, best.new_tensor(matcher.labels, dtype=torch.int8)[bands].masked_fill(
-        is_an_objects_best, 1
-    )
+    bands = torch.bucketize(best, constant(tuple(matcher.thresholds[1:-1]), best), right=True)
+    labels = constant(tuple(matcher.labels), matched)[bands].to(torch.int8)
+    return matched, labels.masked_fill(is_an_objects_best, 1)
 
 
 def matched_boxes(gt_boxes: Boxes, matched: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from detectron2.modeling import ROI_HEADS_REGISTRY, StandardROIHeads, build_box_
 from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor
 
-from softer_iou.modeling.candidates import select
+from softer_iou.modeling.candidates import select, wh_tensor
 from softer_iou.modeling.heads import RoiHeadsWithPipeline
 from softer_iou.modeling.iou_branch import branch_arguments
 from softer_iou.modeling.output_layers import SofterOutputLayers, of_class
@@ -106,7 +106,7 @@ class SofterROIHeads(RoiHeadsWithPipeline, StandardROIHeads):
         boxes = proposal.proposal_boxes.tensor
         own = of_class(deltas, torch.arange(len(boxes), device=boxes.device), proposal.gt_classes)
         moved = self.box_predictor.box2box_transform.apply_deltas(own, boxes)
-        return clip(moved, boxes.new_tensor(proposal.image_size[::-1]))
+        return clip(moved, wh_tensor([proposal.image_size], boxes.device))
 
 
 def _is_true_box(sampled: Instances) -> Tensor:

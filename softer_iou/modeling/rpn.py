@@ -1,13 +1,14 @@
 """A region proposal network that decodes only its best anchors and suppresses with our NMS."""
 
 import torch
+from detectron2.layers import batched_nms
 from detectron2.modeling import PROPOSAL_GENERATOR_REGISTRY
 from detectron2.modeling.proposal_generator import RPN
 from detectron2.structures import Boxes, Instances
 from torch import Tensor
 
 from softer_iou import ops
-from softer_iou.modeling.candidates import ImageSizes
+from softer_iou.modeling.candidates import ImageSizes, wh_tensor
 from softer_iou.modeling.heads import is_frozen
 from softer_iou.modeling.matching import match, matched_boxes
 from softer_iou.nn.pooler import image_indices
@@ -48,11 +49,18 @@ class SofterRPN(RPN):
                 torch.cat([level[image, r] for level, r in zip(deltas, rows, strict=True)]),
                 torch.cat([level.tensor[r] for level, r in zip(anchors, rows, strict=True)]),
             )
-            boxes = clip(raw, raw.new_tensor(image_size[::-1]))
+            boxes = clip(raw, wh_tensor([image_size], raw.device))
             valid = ((sides(boxes) > self.min_box_size) & raw.isfinite()).all(1) & scores.isfinite()
+            valid = valid.nonzero()[:, 0]
             boxes, scores, levels = boxes[valid], scores[valid], image_indices(rows)[valid]
-            keep = ops.nms(boxes, scores, self.nms_thresh, levels)[: self.post_nms_topk[self.training]]
+            keep = self._suppress(boxes, scores, levels)[: self.post_nms_topk[self.training]]
             results.append(
                 Instances(image_size, proposal_boxes=Boxes(boxes[keep]), objectness_logits=scores[keep])
             )
         return results
+
+    def _suppress(self, boxes: Tensor, scores: Tensor, levels: Tensor) -> Tensor:
+        """Our kernel runs on the host, so on a GPU torchvision's does the work."""
+        if boxes.is_cpu:
+            return ops.nms(boxes, scores, self.nms_thresh, levels)
+        return batched_nms(boxes, scores, levels, self.nms_thresh)

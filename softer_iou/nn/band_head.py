@@ -20,6 +20,7 @@ from softer_iou.nn.iou_heads import (
     per_class,
     with_neighbours,
 )
+from softer_iou.ops.host import constant
 
 _LINE_WIDTH = 48
 _SPACING = 2 * REACH / LINES
@@ -31,7 +32,7 @@ _ORIGIN, _SUMMARY = 4, 14  # the widths of `_describe_origins` and `_summarize`
 def line_targets(deltas: Tensor) -> Tensor:
     """(N, 4, L) weights that share each of (N, 4) moves between its two nearest lines."""
     places = _line_places(deltas.device)
-    inward = (deltas * deltas.new_tensor(_INWARD)).clamp(places[0], places[-1])
+    inward = (deltas * constant(_INWARD, deltas)).clamp(places[:1], places[-1:])
     return (1 - (inward[..., None] - places).abs() / _SPACING).clamp(min=0)
 
 
@@ -109,7 +110,7 @@ class BandHead(LogitIoU):
         summary = _summarize(inward.detach().abs(), spread, weights.amax(2))
         state = F.relu(self.fc3(F.relu(state + self.summary(summary))))
         raw_iou, next_raw_iou = self.iou_pred(state).unbind(1)
-        deltas = inward * inward.new_tensor(_INWARD)
+        deltas = inward * constant(_INWARD, inward)
         return IoUOutput(raw_iou, deltas, self.log_var_pred(state), next_raw_iou, log_probs)
 
 

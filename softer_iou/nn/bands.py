@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from softer_iou.nn.iou_heads import normalized
 from softer_iou.nn.pooler import PyramidPooler
 from softer_iou.ops.geometry import sides
+from softer_iou.ops.host import constant
 
 LINES, CELLS, FINE_CHANNELS = 12, 6, 32
 REACH = 2.5  # from the edge to either side of its band, in corner deltas
@@ -67,7 +68,8 @@ class FineMap(nn.Module):
         images, levels = images.repeat(2), levels.repeat(2)
 
         def pool(edges: list[list[int]], x: float, y: float, grid: tuple[int, int]) -> tuple[Tensor, ...]:
-            regions = torch.cat([boxes[:, edge] + size * boxes.new_tensor([-x, -y, x, y]) for edge in edges])
+            reach = size * constant((-x, -y, x, y), boxes)
+            regions = torch.cat([torch.stack([boxes[:, i] for i in edge], 1) + reach for edge in edges])
             pooled = self.pooler.pool(maps, regions, images, levels, grid)
             return pooled.view(2, boxes.shape[0], FINE_CHANNELS, *grid).unbind()
 

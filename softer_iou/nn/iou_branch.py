@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from softer_iou.errors import UserError
 from softer_iou.nn.band_head import BandHead
 from softer_iou.nn.bands import FineMap
+from softer_iou.nn.copies import group_copies
 from softer_iou.nn.iou_heads import Classifier, EdgeHead, FcHead, IoUOutput, box_geometry, normalized
 from softer_iou.nn.iou_losses import class_loss, head_losses
 from softer_iou.nn.iou_samples import TrainingImage, boxes_to_classify, boxes_to_judge, unknown_origins
 from softer_iou.nn.pooler import PyramidPooler, image_indices
-from softer_iou.ops.geometry import pixels_per_delta, sides
+from softer_iou.ops.geometry import paired_iou, pixels_per_delta, sides
+from softer_iou.ops.host import constant
 from softer_iou.ops.kl_loss import precision
 
 Features = Mapping[str, Tensor]
@@ -37,6 +39,7 @@ class IoUBranch(nn.Module):
             the detector's own at most, and the lowest IoU of either.
         loss_weight, regress_loss_weight: of the losses on the IoU, and of those on the better box.
         feature_gradient: the share of its losses' gradient that reaches `features`.
+        copy_iou: in `describe`, a box that overlaps a better one by more shares that one's judgement.
         finer_feature: the name and channels of a map at half the finest stride, for the band head's edges.
     """
 
@@ -57,6 +60,7 @@ class IoUBranch(nn.Module):
         loss_weight: float = 5.0,
         regress_loss_weight: float = 0.25,
         feature_gradient: float = 1.0,
+        copy_iou: float = 1.0,
         finer_feature: tuple[str, int] | None = None,
     ) -> None:
         super().__init__()
@@ -64,6 +68,9 @@ class IoUBranch(nn.Module):
             raise UserError(f"IOU.HEAD is {head!r}; choose from {', '.join(HEADS)}")
         if not 0 <= feature_gradient <= 1:
             raise UserError(f"IOU.FEATURE_GRADIENT is {feature_gradient}; give a share from 0 to 1")
+        if not 0 < copy_iou <= 1:
+            raise UserError(f"IOU.COPY_IOU is {copy_iou}; give an IoU above 0, or 1 to judge every candidate")
+        self.copy_iou, self.agnostic = copy_iou, True
         self.in_features, self.pooler, self.margin = list(in_features), pooler, margin
         self.in_channels, self.num_classes, self.feature_gradient = in_channels, num_classes, feature_gradient
         self.loss_weights = loss_weight, regress_loss_weight
@@ -124,7 +131,7 @@ class IoUBranch(nn.Module):
         levels = (pooler.levels(start_boxes) - self.head.levels_finer).clamp(min=0)
         geometry = box_geometry(boxes, image_wh[images])
         if self.fine_map is None:
-            regions = boxes + sides(boxes).clamp(min=1) * boxes.new_tensor([-1, -1, 1, 1]) * self.margin
+            regions = boxes + sides(boxes).clamp(min=1) * constant((-1, -1, 1, 1), boxes) * self.margin
             return self.head(
                 self.pooler.pool(self._maps(features), regions, images, levels), classes, geometry
             )
@@ -149,6 +156,12 @@ class IoUBranch(nn.Module):
         With the detector's `scores` (N,), the band head weighs the pixels against the errors that it has
         seen at such scores. Without them, as for boxes that a person drew, it judges by the pixels alone.
         """
+        given, given_classes, places = boxes, classes, None
+        if scores is not None and self.copy_iou < 1:
+            leaders, places = group_copies(
+                boxes, scores, images if self.agnostic else images * 1000 + classes, self.copy_iou
+            )
+            boxes, classes, images, scores = (column[leaders] for column in (boxes, classes, images, scores))
         origins = None if scores is None else torch.stack([scores, torch.zeros_like(scores)], 1).to(boxes)
         inside = None
         if self.classifier is not None:
@@ -160,9 +173,15 @@ class IoUBranch(nn.Module):
             fields["next_boxes"] = boxes + output.deltas * unit
             fields["next_std"] = precision(output.log_var, "log_var").rsqrt() * unit
             fields["next_iou"] = self.head.iou(output.next_raw_iou)
+        if places is not None:
+            fields = {name: column[places] for name, column in fields.items()}
+            best = fields.get("next_boxes", boxes[places])
+            closeness = paired_iou(given, best) / paired_iou(boxes[places], best).clamp(min=1e-6)
+            fields["pred_iou"] = (fields["pred_iou"] * closeness).clamp(max=1)
         if self.classifier is not None:
-            logits = self.classifier(inside, self._scene(features, boxes, images, image_wh))
-            fields["next_scores"] = logits.softmax(1).gather(1, classes[:, None])[:, 0]
+            shares = self.classifier(inside, self._scene(features, boxes, images, image_wh)).softmax(1)
+            shares = shares if places is None else shares[places]
+            fields["next_scores"] = shares.gather(1, given_classes[:, None])[:, 0]
         return fields
 
     def losses(self, features: Features, batch: Sequence[TrainingImage]) -> dict[str, Tensor]:

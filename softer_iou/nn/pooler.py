@@ -40,7 +40,7 @@ class PyramidPooler(nn.Module):
         """FPN's rule: a box of side 224 reads the map of stride 16."""
         side = (boxes[:, 2:] - boxes[:, :2]).detach().clamp(min=0).prod(1).sqrt()
         level = (4 + torch.log2(side / 224 + 1e-8)).floor() + round(math.log2(self.scales[0]))
-        return level.clamp(0, len(self.scales) - 1).long()
+        return level.long().clamp(0, len(self.scales) - 1)
 
     def pool(
         self,

@@ -40,6 +40,15 @@ def paired_iou(a: Tensor, b: Tensor) -> Tensor:
     )  # degrees make tiny areas
 
 
+def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:
+    """(n, m): `paired_iou` of each of the (n, 4) boxes with each of the (m, 4), with less work."""
+    width = (a[:, 2:3].minimum(b[:, 2]) - a[:, 0:1].maximum(b[:, 0])).clamp(min=0)
+    height = (a[:, 3:4].minimum(b[:, 3]) - a[:, 1:2].maximum(b[:, 1])).clamp(min=0)
+    shared, sizes = width * height, [(each[:, 2:] - each[:, :2]).clamp(min=0) for each in (a, b)]
+    union = sizes[0][:, :1] * sizes[0][:, 1:] + sizes[1][:, 0] * sizes[1][:, 1] - shared
+    return shared / union.clamp(min=1e-12)
+
+
 class CornerTransform:
     """Corner deltas, in the place of Detectron2's centre and size `Box2BoxTransform`."""
 

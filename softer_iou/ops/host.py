@@ -1,9 +1,24 @@
 """Moving tensors between their device and the host, where the sequential loops run."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
+
+
+def constant(values: Hashable, like: Tensor) -> Tensor:
+    """`like.new_tensor(values)` for tuples of numbers. It is shared, so do not change it.
+
+    A GPU gets each constant once, because the host waits for every copy.
+    """
+    return like.new_tensor(values) if like.is_cpu else _on_device(values, like.dtype, like.device)
+
+
+@lru_cache(maxsize=4096)
+def _on_device(values: Hashable, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(values, dtype=dtype, device=device)
 
 
 def move(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:

@@ -1,16 +1,24 @@
 """Precise RoI pooling (Jiang et al. 2018): the exact mean of the bilinear feature surface over each bin.
 
 The operator is a sparse linear map of the features whose weights are separable in x and y. The weights
-are plain torch, so autograd turns their gradient into the boxes' gradient.
+are plain torch, so autograd turns their gradient into the boxes' gradient. Where that is not wanted, a GPU
+with Triton gets the same values from `pooling_cuda`.
 """
 
+import os
+import shutil
+import sysconfig
 from collections.abc import Sequence
-from typing import Any
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from softer_iou.ops.host import constant
 from softer_iou.ops.pooling_cpu import CpuContraction, Taps
 from softer_iou.ops.pooling_onnx import contract_by_roi
 
@@ -32,7 +40,7 @@ def prroi_pool(
         aligned: shift by -0.5 after scaling, as Detectron2 does. The paper's operator has no shift.
 
     Returns:
-        (R, C, height, width) in the features' dtype, computed in float32 or better. The surface is zero
+        (R, C, height, width) in the features' dtype, summed in float32 or better. The surface is zero
         outside the map. An empty or inverted box gives zeros and no gradient.
     """
     if not isinstance(rois, Tensor):
@@ -40,6 +48,8 @@ def prroi_pool(
     if rois.ndim != 2 or rois.shape[1] != 5:
         raise ValueError(f"rois must have shape (R, 5), not {tuple(rois.shape)}")
     images = rois[:, 0].detach().long()
+    if rois.is_cuda and not _are_sound(rois, images, len(features)):
+        raise _unsound(len(features))
     return prroi_pool_pyramid(
         [features], rois[:, 1:], images, torch.zeros_like(images), output_size, [spatial_scale], aligned
     )
@@ -54,51 +64,104 @@ def prroi_pool_pyramid(
     spatial_scales: Sequence[float],
     aligned: bool = True,
 ) -> Tensor:
-    """`prroi_pool` over several maps at once: box r reads image `images[r]` of `features[levels[r]]`."""
+    """`prroi_pool` over several maps at once: box r reads image `images[r]` of `features[levels[r]]`.
+
+    So that the host need not wait, a GPU may pool a box that is not finite, to values that mean nothing.
+    """
     bins_y, bins_x = (output_size, output_size) if isinstance(output_size, int) else output_size
     if min(bins_y, bins_x) < 1:
         raise ValueError(f"output_size must be at least 1, not {output_size}")
     if any(level.ndim != 4 or 0 in level.shape[2:] or not level.is_floating_point() for level in features):
         raise ValueError("features must be floating point with shape (N, C, H, W), and H and W at least 1")
-    if not (boxes.isfinite().all() & ((images >= 0) & (images < len(features[0]))).all()):
-        raise ValueError(f"rois must be finite, with image indices from 0 to {len(features[0]) - 1}")
+    dtype, size = torch.promote_types(features[0].dtype, torch.float32), (bins_y, bins_x)
+    shift, moves_boxes = 0.5 if aligned else 0.0, boxes.requires_grad and torch.is_grad_enabled()
+    if boxes.is_cuda and dtype == torch.float32 and not moves_boxes and has_triton():
+        from softer_iou.ops.pooling_cuda import CudaPooling
 
-    dtype = torch.promote_types(features[0].dtype, torch.float32)
+        return CudaPooling.apply(boxes, images, levels, size, spatial_scales, shift, *features)
     with torch.autocast(boxes.device.type, enabled=False):
-        boxes = boxes.to(dtype)
-        maps = [level.permute(0, 2, 3, 1).to(dtype).contiguous() for level in features]
-        sizes = torch.stack([torch.as_tensor(n) for level in maps for n in level.shape[2:0:-1]])  # traceable
-        sizes = sizes.view(-1, 2).to(levels)[levels]
-        cells = boxes * boxes.new_tensor(spatial_scales)[levels, None] - (0.5 if aligned else 0.0)
-        ys, xs = _taps(cells, sizes, bins_y, bins_x)
+        is_sound: Any = _are_sound(boxes, images, len(features[0]))
+        maps = [level.permute(0, 2, 3, 1) for level in features]
+        cells = boxes.to(dtype)
+        cells = cells * constant(tuple(spatial_scales), cells)[levels, None] - shift
+        spans = _spans(cells, _map_sizes(maps, levels)[levels], size)
+        widest: Any = torch.cat([spans.count.flatten(), spans.count.new_ones(1)]).max()
+        if not boxes.is_cpu:  # all that the host must know comes in one transfer
+            is_sound, widest, *loads = torch.cat(
+                [is_sound[None], widest[None], _loads(spans, size, levels, maps)]
+            ).tolist()
+        if not is_sound:
+            raise _unsound(len(features[0]))
+        ys, xs = _taps(spans, widest, size)
         if torch.onnx.is_in_onnx_export():
             pooled = contract_by_roi(levels, ys, xs, maps)
-        elif boxes.device.type == "cpu":
-            pooled = CpuContraction.apply(images, levels, *ys, *xs, *maps)
+        elif boxes.is_cpu:
+            pooled = CpuContraction.apply(images, levels, *ys, *xs, *(m.to(dtype).contiguous() for m in maps))
         else:
-            pooled = contract(images, levels, ys, xs, maps)
+            pooled = contract(images, levels, ys, xs, maps, loads)
     return pooled.to(features[0].dtype)
 
 
-def _taps(boxes: Tensor, sizes: Tensor, bins_y: int, bins_x: int) -> tuple[Taps, Taps]:
-    """Along y and along x: the cells under each bin, and the mean of each cell's hat function over the bin.
+@cache
+def has_triton() -> bool:
+    """Whether Triton can run here. It builds its launcher with a C compiler and Python's headers."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    return bool(find_spec("triton") and compiler and has_headers) and torch.cuda.get_device_capability() >= (
+        7,
+        5,
+    )
 
-    `sizes` are the width and height of each box's map. Both axes share each call, whose cost is what
-    counts for a few boxes.
-    """
+
+def _are_sound(boxes: Tensor, images: Tensor, count: int) -> Tensor:
+    return boxes.isfinite().all() & ((images >= 0) & (images < count)).all()
+
+
+def _unsound(count: int) -> ValueError:
+    return ValueError(f"rois must be finite, with image indices from 0 to {count - 1}")
+
+
+class _Spans(NamedTuple):
+    """Where the bins lie, in cells. Each is (2, R, bins), x first: one call for both axes is quicker."""
+
+    low: Tensor
+    step: Tensor  # the width of a bin
+    first: Tensor  # the first cell under it
+    count: Tensor  # how many cells are
+
+
+def _map_sizes(maps: Sequence[Tensor], like: Tensor) -> Tensor:
+    """(levels, 2): the width and height of each (N, H, W, C) map."""
+    if torch.jit.is_tracing():
+        return torch.stack([torch.as_tensor(n) for level in maps for n in level.shape[2:0:-1]]).view(-1, 2)
+    return constant(tuple(tuple(level.shape[2:0:-1]) for level in maps), like)
+
+
+def _spans(boxes: Tensor, map_sizes: Tensor, size: tuple[int, int]) -> _Spans:
     start, end = boxes.T.contiguous()[:, :, None].chunk(2)
-    step = (end - start) / boxes.new_tensor([[[bins_x]], [[bins_y]]])
-    low = start + step * torch.arange(max(bins_y, bins_x), device=boxes.device)
-    high = low + step
-    limit = sizes.T[:, :, None] - 1
+    step = (end - start) / constant(size[::-1], boxes)[:, None, None]
+    low = start + step * torch.arange(max(size), device=boxes.device)
+    limit = map_sizes.T[:, :, None] - 1
     first = low.detach().floor().clamp(min=0).minimum(limit)
-    count = (high.detach().ceil().minimum(limit) - first + 1).clamp(min=1).long()
-    widest: Any = torch.cat([count.flatten(), count.new_ones(1)]).max()
-    cells = first[..., None] + torch.arange(widest, device=boxes.device)
-    upper, lower = _hat_integral(torch.stack([high, low])[..., None] - cells).unbind()
+    count = ((low + step).detach().ceil().minimum(limit) - first + 1).clamp(min=1).long()
+    return _Spans(low, step, first, count)
+
+
+def _loads(spans: _Spans, size: tuple[int, int], levels: Tensor, maps: Sequence[Tensor]) -> Tensor:
+    """For each map in turn, how many RoIs read it, and how many cells all their bins cover."""
+    cells = spans.count[1, :, : size[0]].sum(1) * spans.count[0, :, : size[1]].sum(1)
+    reads = levels == torch.arange(len(maps), device=levels.device)[:, None]
+    return torch.stack([reads.sum(1), (reads * cells).sum(1)], 1).flatten()
+
+
+def _taps(spans: _Spans, widest: Any, size: tuple[int, int]) -> tuple[Taps, Taps]:
+    """Along y and x: the cells under each bin, and the mean of each cell's hat function over the bin."""
+    low, step, first, count = spans
+    cells = first[..., None] + torch.arange(widest, device=low.device)
+    upper, lower = _hat_integral(torch.stack([low + step, low])[..., None] - cells).unbind()
     inverse_step = (step > 0) / torch.where(step > 0, step, 1)
     xs, ys = zip(first.long(), count, (upper - lower) * inverse_step[..., None], strict=True)
-    return Taps(*(part[:, :bins_y] for part in ys)), Taps(*(part[:, :bins_x] for part in xs))
+    return Taps(*(part[:, : size[0]] for part in ys)), Taps(*(part[:, : size[1]] for part in xs))
 
 
 def _hat_integral(t: Tensor) -> Tensor:
@@ -107,24 +170,32 @@ def _hat_integral(t: Tensor) -> Tensor:
     return t - 0.5 * t * t.abs()
 
 
-def contract(images: Tensor, levels: Tensor, ys: Taps, xs: Taps, maps: Sequence[Tensor]) -> Tensor:
-    """Apply the taps to (N, H, W, C) maps in plain torch, on any device: one bag of cells per bin."""
-    rois, bins_y, bins_x, channels = len(images), ys.first.shape[1], xs.first.shape[1], maps[0].shape[3]
-    shapes = levels.new_tensor([level.shape[:3] for level in maps])
-    level_cells = shapes.prod(1)
-    height, width = shapes[levels, 1], shapes[levels, 2]
-    origin = (level_cells.cumsum(0) - level_cells)[levels] + images * height * width
+def contract(
+    images: Tensor, levels: Tensor, ys: Taps, xs: Taps, maps: Sequence[Tensor], loads: Sequence[int]
+) -> Tensor:
+    """Apply the taps to (N, H, W, C) maps in plain torch, on any device: one bag of cells per bin.
 
-    bag_sizes = (ys.length[:, :, None] * xs.length[:, None, :]).flatten()
-    offsets = bag_sizes.cumsum(0) - bag_sizes
-    bag = torch.repeat_interleave(bag_sizes)
-    place = torch.arange(len(bag), device=bag.device) - offsets[bag]
-    roi, bin_y, bin_x = bag // (bins_y * bins_x), bag // bins_x % bins_y, bag % bins_x
-    across = xs.length[roi, bin_x]
-    dy, dx = place // across, place % across
+    Each map is read where it lies and in its own precision, unless the boxes need a gradient.
 
-    cells = origin[roi] + (ys.first[roi, bin_y] + dy) * width[roi] + xs.first[roi, bin_x] + dx
-    weights = ys.weights[roi, bin_y, dy] * xs.weights[roi, bin_x, dx]
-    table = torch.cat([level.flatten(0, 2) for level in maps])
-    pooled = F.embedding_bag(cells, table, offsets, mode="sum", per_sample_weights=weights)
-    return pooled.view(rois, bins_y, bins_x, channels).permute(0, 3, 1, 2).contiguous()
+    Args:
+        loads: from `_loads`.
+    """
+    order, bins_y, bins_x = levels.argsort(stable=True), ys.first.shape[1], xs.first.shape[1]
+    parts = []
+    for level, rois, total in zip(maps, order.split(list(loads[::2])), loads[1::2], strict=True):
+        _, height, width, channels = level.shape
+        bag_sizes = (ys.length[rois, :, None] * xs.length[rois, None, :]).flatten()
+        ends, entries = bag_sizes.cumsum(0), torch.arange(total, device=levels.device)
+        bag, offsets = torch.searchsorted(ends, entries, right=True), ends - bag_sizes
+        roi, bin_y, bin_x = rois[bag // (bins_y * bins_x)], bag // bins_x % bins_y, bag % bins_x
+        place, across = entries - offsets[bag], xs.length[roi, bin_x]
+        dy, dx = place // across, place % across
+
+        cells = (images[roi] * height + ys.first[roi, bin_y] + dy) * width + xs.first[roi, bin_x] + dx
+        weights = ys.weights[roi, bin_y, dy] * xs.weights[roi, bin_x, dx]
+        table = level.flatten(0, 2).to(weights.dtype if weights.requires_grad else level.dtype)
+        parts.append(
+            F.embedding_bag(cells, table, offsets, mode="sum", per_sample_weights=weights.to(table.dtype))
+        )
+    pooled = torch.cat(parts).view(len(images), bins_y, bins_x, channels)
+    return pooled[order.argsort()].permute(0, 3, 1, 2).contiguous()

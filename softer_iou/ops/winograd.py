@@ -3,11 +3,12 @@
 A tile of m×m outputs costs (m + 2)² multiplications per channel pair in place of 9·m². With d a patch of the
 input and g a filter, the tile is Aᵀ[(G g Gᵀ) ⊙ (Bᵀ d B)]A. Summed over channels, ⊙ is one batched matrix
 product. The three transforms and their gradients are all sparse maps that act on y and then on x, so one
-kernel runs them, on tensors laid out as (y in tile, x in tile, image, tile y, tile x, channel).
+kernel runs them, on tensors of shape (image, tile y, tile x, y in tile, x in tile, channel). To it, an image
+is a grid of 1×1 tiles.
 """
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -15,10 +16,12 @@ from numba import njit, prange, uint64
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from softer_iou.ops.onednn import PackedConv, product
 from softer_iou.ops.threads import ParallelKernel
 
 Array = np.ndarray
 _POINTS = {2: [0, 1, -1], 4: [0, 1, -1, 2, -2]}
+_TILES_AT_ONCE = 192
 _TAPS = 6  # no row or column of any transform has more entries
 
 
@@ -34,21 +37,63 @@ class _Map(NamedTuple):
 def transform_filter(weight: Tensor, tile: int) -> Tensor:
     """G g Gᵀ for a (K, C, 3, 3) weight and output tiles of side 2 or 4; `conv3x3` takes the result."""
     maps = _maps("filter", 3, tile)
-    transformed = _Transform.apply(weight.permute(0, 2, 3, 1)[None, None], maps, maps)
-    return transformed.view((tile + 2) ** 2, *weight.shape[:2])
+    transformed = _Transform.apply(_as_tiles(weight), maps, maps)
+    return transformed.permute(3, 4, 1, 2, 0, 5).view((tile + 2) ** 2, *weight.shape[:2])
 
 
 def conv3x3(x: Tensor, filters: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.conv2d(x, weight, bias, padding=1)` to about 1e-5 of the output's scale, in channels-last memory."""
-    height, width = x.shape[2:]
     tile = round(len(filters) ** 0.5) - 2
-    image = x.permute(0, 2, 3, 1)[None, None]
-    tiles = _Transform.apply(image, _maps("input", height, tile), _maps("input", width, tile))
-    products = _Product.apply(tiles.view(len(filters), -1, x.shape[1]), filters).view(*tiles.shape[:5], -1)
-    out = _Transform.apply(products, _maps("output", height, tile), _maps("output", width, tile))
-    if bias is not None:
-        out += bias
-    return out.view(out.shape[2:]).permute(0, 3, 1, 2)
+    tiles = _Transform.apply(_as_tiles(x), *(_maps("input", side, tile) for side in x.shape[2:]))
+    products = _Product.apply(tiles.permute(3, 4, 0, 1, 2, 5).view(len(filters), -1, x.shape[1]), filters)
+    products = products.view(*tiles.shape[3:5], *tiles.shape[:3], -1).permute(2, 3, 4, 0, 1, 5)
+    out = _Transform.apply(products, *(_maps("output", side, tile) for side in x.shape[2:]))
+    out = out[:, :, :, 0, 0].permute(0, 3, 1, 2)
+    return out if bias is None else out + bias[:, None, None]
+
+
+class PackedConv3x3:
+    """`conv3x3` with fixed weights and no gradient, called as a `PackedConv` is.
+
+    The products are one grouped 1×1 convolution, and a large image goes through in strips that stay in cache.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, tile: int) -> None:
+        filters, self._tile = transform_filter(weight.detach(), tile), tile
+        biases = filters.new_zeros(tile + 2, tile + 2, len(weight))
+        if bias is not None:
+            biases[1, 1] = bias.detach()  # the product at the point 1 adds to every output of its tile
+        geometry = (0, 0), (1, 1), (1, 1), len(filters)
+        self._multiply = PackedConv(filters.flatten(0, 1)[..., None, None], biases.flatten(), geometry)
+
+    def __call__(self, x: Tensor, relu: bool = False, shortcut: Tensor | None = None) -> Tensor:
+        (images, _, height, width), tile, size = x.shape, self._tile, self._tile + 2
+        ys, xs, out_ys, out_xs = (
+            _maps(kind, side, tile)[0] for kind in ("input", "output") for side in (height, width)
+        )
+        pixels, out = _as_tiles(x.contiguous(memory_format=torch.channels_last)), None
+        strips = -(-images * ys.tiles * xs.tiles // _TILES_AT_ONCE)
+        step = -(-ys.tiles // strips)
+        for first in range(0, ys.tiles, step):
+            count = min(step, ys.tiles - first)
+            rows, out_rows = (
+                slice(first * size, (first + count) * size),
+                slice(first * tile, (first + count) * tile),
+            )
+            tiles = _apply(pixels, _Map(ys.sources[rows], ys.weights[rows], count, size), xs)
+            products = self._multiply(tiles.flatten(3).permute(0, 3, 1, 2))
+            products = products.permute(0, 2, 3, 1).unflatten(3, (size, size, -1))
+            out = x.new_empty(images, height, width, 1, 1, products.shape[5]) if out is None else out
+            strip = _Map(out_ys.sources[out_rows] - first * size, out_ys.weights[out_rows], 0, 1)
+            _apply(products, strip, out_xs, out[:, out_rows])
+        out = cast(Tensor, out)[:, :, :, 0, 0].permute(0, 3, 1, 2)
+        if shortcut is not None:
+            out += shortcut
+        return out.relu_() if relu else out
+
+
+def _as_tiles(x: Tensor) -> Tensor:
+    return x.permute(0, 2, 3, 1)[:, :, :, None, None]
 
 
 @lru_cache(maxsize=1024)
@@ -77,56 +122,85 @@ def _sparse(dense: Array) -> tuple[Array, Array]:
 
 
 class _Product(torch.autograd.Function):
-    """`tiles @ filters.mT`. Autograd's own gradient of the filters would be transposed, and need a copy."""
+    """`tiles @ filters.mT`, with its gradients."""
 
     @staticmethod
     def forward(ctx: Any, tiles: Tensor, filters: Tensor) -> Tensor:
         ctx.save_for_backward(tiles if filters.requires_grad else None, filters)
-        return tiles @ filters.mT
+        return _products(tiles, filters)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         tiles, filters = ctx.saved_tensors
-        return grad @ filters if ctx.needs_input_grad[0] else None, None if tiles is None else grad.mT @ tiles
+        grad_tiles = _products(grad, filters.mT) if ctx.needs_input_grad[0] else None
+        return grad_tiles, None if tiles is None else _products(grad.mT, tiles.mT)
+
+
+def _products(left: Tensor, right: Tensor) -> Tensor:
+    out = left.new_empty(*left.shape[:2], right.shape[1])
+    for each, a, b in zip(out, left, right, strict=True):
+        each.copy_(product(a, b))
+    return out
 
 
 class _Transform(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, ys: tuple[_Map, _Map], xs: tuple[_Map, _Map]) -> Tensor:
         ctx.transposes = ys[1], xs[1]
-        return _apply(x, ys[0], xs[0])
+        return _apply(x, ys[0], xs[0], _by_place(x, ys[0], xs[0]))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _apply(grad, *ctx.transposes), None, None
+        return _apply(grad, *ctx.transposes, _by_place(grad, *ctx.transposes)), None, None
 
 
-def _apply(x: Tensor, ys: _Map, xs: _Map) -> Tensor:
-    out = x.new_empty(ys.tile_size, xs.tile_size, x.shape[2], ys.tiles, xs.tiles, x.shape[5])
-    _separable(x.detach().contiguous().numpy(), *ys[:2], *xs[:2], out.numpy())
+def _by_place(x: Tensor, ys: _Map, xs: _Map) -> Tensor:
+    """Room for the maps' result, in which each place of a tile is one matrix of tiles by channels."""
+    return x.new_empty(ys.tile_size, xs.tile_size, len(x), ys.tiles, xs.tiles, x.shape[5]).permute(
+        2, 3, 4, 0, 1, 5
+    )
+
+
+def _apply(x: Tensor, ys: _Map, xs: _Map, out: Tensor | None = None) -> Tensor:
+    x = x.detach() if x.stride(5) == 1 else x.detach().contiguous()
+    if out is None:
+        out = x.new_empty(len(x), ys.tiles, xs.tiles, ys.tile_size, xs.tile_size, x.shape[5])
+    _separable(*_memory(x), *ys[:2], *xs[:2], *_memory(out))
     return out
 
 
+def _memory(x: Tensor) -> tuple[Array, tuple[int, ...], tuple[int, ...]]:
+    """The run of memory that `x` spans, its shape, and its strides."""
+    span = 1 + sum((length - 1) * stride for length, stride in zip(x.shape, x.stride(), strict=True))
+    return x.as_strided((span,), (1,)).numpy(), tuple(x.shape), x.stride()
+
+
 @ParallelKernel
-def _separable(x: Array, iy: Array, wy: Array, ix: Array, wx: Array, out: Array, threads: int) -> None:
-    size, _, images, down, across, channels = x.shape
-    out_size, _, _, out_down, out_across, _ = out.shape
-    line, out_line = across * channels, out_across * channels
-    plane, out_plane = images * down * line, images * out_down * out_line
-    rows = iy % size * size * plane + iy // size * line
-    columns = ix % size * line + ix // size * channels
-    source, target, jobs = x.reshape(-1), out.reshape(-1), images * len(iy)
+def _separable(
+    source: Array, shape: Any, steps: Any, iy: Array, wy: Array, ix: Array, wx: Array,
+    target: Array, out_shape: Any, out_steps: Any, threads: int,
+) -> None:  # fmt: skip
+    images, _, across, size, _, channels = shape
+    out_size = out_shape[3]
+    rows = iy // size * steps[1] + iy % size * steps[3]
+    columns = (ix % size * across + ix // size) * channels
+    together = across if steps[2] == channels else 1  # tiles whose channels follow each other in memory
+    jobs = images * len(iy)
     for part in prange(threads):
-        mixed = np.empty(size * line, np.float32)
+        mixed = np.empty(size * across * channels, np.float32)
         for job in range(jobs * part // threads, jobs * (part + 1) // threads):
             n, y = job // len(iy), job % len(iy)
-            for b in range(size):
-                _combine(mixed, b * line, source, b * plane + n * down * line, rows, wy, y, line)
-            start = y % out_size * out_size * out_plane + (n * out_down + y // out_size) * out_line
-            for b in range(out_size):
-                for t in range(out_across):
-                    at = start + b * out_plane + t * channels
+            for t in range(0, across, together):
+                for b in range(size):
+                    base = n * steps[0] + t * steps[2] + b * steps[4]
+                    _combine(
+                        mixed, (b * across + t) * channels, source, base, rows, wy, y, together * channels
+                    )
+            start = n * out_steps[0] + y // out_size * out_steps[1] + y % out_size * out_steps[3]
+            for t in range(out_shape[2]):
+                for b in range(out_size):
+                    at = start + t * out_steps[2] + b * out_steps[4]
                     _combine(target, at, mixed, 0, columns, wx, t * out_size + b, channels)
 
 

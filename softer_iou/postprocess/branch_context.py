@@ -33,6 +33,12 @@ class FeatureMaps:
         """(images, 2) network-input pixels per original pixel."""
         return self.input_wh / self.image_wh
 
+    def of_image(self, index: int) -> "FeatureMaps":
+        """Views of one image's maps."""
+        one = slice(index, index + 1)
+        by_name = {name: level[one] for name, level in self.by_name.items()}
+        return FeatureMaps(by_name, self.input_wh[one], self.image_wh[one])
+
 
 class BranchContext:
     """A `Context`. Boxes come and go in original pixels, and the branch computes in `dtype`.
@@ -57,8 +63,10 @@ class BranchContext:
     def describe(self, detections: Detections) -> Detections:
         """`detections`, from any detector, with the fields of the IoU branch."""
         if not torch.onnx.is_in_onnx_export() and len(detections) > _BOXES_AT_ONCE:
-            parts = torch.arange(len(detections)).split(_BOXES_AT_ONCE)
-            return Detections.cat([self.describe(detections[rows]) for rows in parts])
+            parts = range(0, len(detections), _BOXES_AT_ONCE)
+            return Detections.cat(
+                [self.describe(detections[start : start + _BOXES_AT_ONCE]) for start in parts]
+            )
         boxes, images, maps = detections.boxes, detections.images, self._maps
         scale = self.input_scale.repeat(1, 2)[images]
         with self._precision():

@@ -184,7 +184,9 @@ class Detections(Convertible):
         columns = self.columns()
         if isinstance(index, slice):
             return _assemble(vars(self) | {name: column[index] for name, column in columns.items()})
-        if (
+        if torch.jit.is_tracing():  # no length may become a constant
+            index = index.nonzero()[:, 0] if index.dtype == torch.bool else index
+        elif (
             not isinstance(index, Tensor)
             or index.dtype != torch.int64
             or index.ndim != 1

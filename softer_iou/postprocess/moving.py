@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from softer_iou.errors import UserError
+from softer_iou.ops.host import constant
 from softer_iou.postprocess.fields import FIELDS, Kind, as_tensor, narrowed
 
 Columns = Mapping[str, Tensor]
@@ -52,7 +53,7 @@ def flipped(columns: Columns, width_and_zero: Tensor) -> dict[str, Tensor]:
     edges = _of_kind(columns, Kind.BOX, Kind.EDGE_LENGTHS)
     moved = {name: column[:, _LEFT_FOR_RIGHT] for name, column in edges.items()}
     for name, boxes in _of_kind(moved, Kind.BOX).items():
-        moved[name] = _twice(width_and_zero).to(boxes) + boxes * boxes.new_tensor([-1, 1, -1, 1])
+        moved[name] = _twice(width_and_zero).to(boxes) + boxes * constant((-1, 1, -1, 1), boxes)
     return moved
 
 

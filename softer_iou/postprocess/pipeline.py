@@ -11,7 +11,7 @@ from softer_iou.errors import UserError
 from softer_iou.ops.arguments import check_size
 from softer_iou.postprocess.context import Context
 from softer_iou.postprocess.detections import INSIDE_STAGE, Detections
-from softer_iou.postprocess.fields import FIELDS
+from softer_iou.postprocess.fields import BRANCH_FIELDS, FIELDS
 from softer_iou.postprocess.parser import NO_STEPS, Step, parse
 from softer_iou.postprocess.stages import best_first
 
@@ -31,6 +31,7 @@ class Pipeline:
     Attributes:
         steps: each stage with its settings, as written.
         needs: the optional fields that the input must have, and "context" if a stage runs the network.
+        needs_branch: some of those come from the IoU branch.
         needs_probabilities: a stage multiplies scores, so they must not be logits.
     """
 
@@ -48,6 +49,7 @@ class Pipeline:
                 self._needed_by.setdefault(need, step.stage.name)
             provided |= step.stage.provides
         self.needs = frozenset(self._needed_by)
+        self.needs_branch = not self.needs.isdisjoint(("context", *BRANCH_FIELDS))
 
     def check(self, available: Iterable[str]) -> None:
         """Raise UserError, naming the stage and the head, unless `available` covers `needs`."""

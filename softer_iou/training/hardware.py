@@ -23,20 +23,24 @@ def choose_device(name: str = "auto") -> torch.device:
         raise UserError(f"the device is {name!r}; choose auto, cpu or cuda") from error
 
 
-def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """The named precision, where "auto" is bfloat16 if `device` computes in it natively, else float32."""
-    if precision == "auto":
+def choose_dtype(precision: str, device: torch.device, amp: bool = False) -> torch.dtype:
+    """The named precision, where "auto" is bfloat16 if `device` computes in it natively, else float32.
+
+    With `amp`, which is for training, "float32" counts as "auto", and a GPU without bfloat16 takes float16.
+    """
+    if precision not in ("auto", "float32", "bfloat16", "float16"):
+        raise UserError(f"the precision is {precision!r}; choose from auto, float32, bfloat16, float16")
+    if precision == "auto" or (amp and precision == "float32"):
         on_gpu = device.type == "cuda"
         native = torch.cuda.is_bf16_supported(False) if on_gpu else torch.cpu._is_avx512_bf16_supported()
-        precision = "bfloat16" if native else "float32"
-    if precision not in ("float32", "bfloat16"):
-        raise UserError(f"the precision is {precision!r}; choose from auto, float32, bfloat16")
+        precision = "bfloat16" if native else "float16" if amp and on_gpu else "float32"
     return getattr(torch, precision)
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     """A block in which convolutions and matrix products run in `dtype`."""
-    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
+    is_half = dtype != torch.float32
+    return torch.autocast(device.type, dtype if is_half else None, enabled=is_half)
 
 
 def prepare_process() -> None:

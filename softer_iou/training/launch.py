@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +13,10 @@ from softer_iou.errors import UserError
 from softer_iou.training.hardware import choose_device
 
 T = TypeVar("T")
+
+# The others wait while the first process scores or saves, which can outlast NCCL's default of 10 minutes.
+# A process that dies still ends the job at once.
+_PATIENCE = timedelta(days=1)
 
 
 def spawn(main: Callable[..., None], arguments: tuple[Any, ...], device: str, processes: int) -> int:
@@ -51,7 +56,7 @@ def run_in_group(device: str, job: Callable[[], T]) -> T | None:
     on_gpu = choose_device(device).type == "cuda"
     if on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
+    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=_PATIENCE)
     if not is_first():
         logging.getLogger("softer_iou").setLevel(logging.ERROR)
     try:

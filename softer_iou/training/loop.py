@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 Batch = TypeVar("Batch")
 Losses = Mapping[str, Tensor | float]
-_LOG_PERIOD = 100
+_FIRST_LOGS, _LOG_PERIOD = (1, 10), 100
 
 
 def train(
@@ -90,6 +90,7 @@ class Trainer(Generic[Batch]):
         self.device = next(iter(self.trained.values())).device
         self.optimizer = schedule.optimizer(model)
         self._highest_rates = [group["lr"] for group in self.optimizer.param_groups]
+        self._scaler = torch.amp.GradScaler(self.device.type, enabled=schedule.float16)
         self.steps, self._stop_signal = 0, 0
         self._shared = folder is not None and launch.world_size() > 1
         if self._shared:
@@ -113,6 +114,8 @@ class Trainer(Generic[Batch]):
                 key: torch.empty_like(parameter).copy_(value) if value.ndim else value.to(self.device)
                 for key, value in state["optimizer"][name].items()
             }
+        if state.get("scaler"):
+            self._scaler.load_state_dict(state["scaler"])
         if state["loss_normalizer"] is not None:
             self.model.loss_normalizer = state["loss_normalizer"]
 
@@ -139,7 +142,8 @@ class Trainer(Generic[Batch]):
         losses = {name: value.float() for name, value in outputs.items() if isinstance(value, Tensor)}
         total = torch.stack(list(losses.values())).sum()
         self.optimizer.zero_grad()
-        total.backward()
+        self._scaler.scale(total).backward()
+        self._scaler.unscale_(self.optimizer)
         losses |= {"total_loss": total, "gradient_norm": self.schedule.clip(list(self.trained.values()))}
         values, stop_signal = torch.stack(list(losses.values())).detach(), self._stop_signal
         if self._shared:
@@ -148,6 +152,9 @@ class Trainer(Generic[Batch]):
             dist.all_reduce(signals, dist.ReduceOp.MAX)
             values, stop_signal = values / launch.world_size(), int(signals)
         figures = dict(zip(losses, values.tolist(), strict=True))
+        # In float16 a gradient overflows now and then. The scaler skips that step, and lowers its scale.
+        if self.schedule.float16 and not math.isfinite(figures["gradient_norm"]):
+            del figures["gradient_norm"]
         if broken := [name for name, value in figures.items() if not math.isfinite(value)]:
             raise UserError(
                 f"training diverged at iteration {self.steps}: {', '.join(broken)} not finite. Lower "
@@ -155,7 +162,8 @@ class Trainer(Generic[Batch]):
             )
         for group, rate in zip(self.optimizer.param_groups, self._highest_rates, strict=True):
             group["lr"] = rate * self.schedule.factor(self.steps)
-        self.optimizer.step()
+        self._scaler.step(self.optimizer)
+        self._scaler.update()
         self.steps += 1
         noted = {name: value for name, value in outputs.items() if not isinstance(value, Tensor)}
         return figures | noted, stop_signal
@@ -196,7 +204,7 @@ class Trainer(Generic[Batch]):
                 if last or scores or self._is_due(SMOOTHING_STEPS):
                     rate = schedule.learning_rate * schedule.factor(self.steps - 1)
                     curves.write(self.steps - 1, {"lr": rate, **scores})
-                if last or self._is_due(_LOG_PERIOD):
+                if last or self.steps - first in _FIRST_LOGS or self._is_due(_LOG_PERIOD):
                     self._log(curves.medians(), (time.perf_counter() - started) / (self.steps - first))
         if launch.is_first():
             save_checkpoint(folder / FINAL, replace(self._about, model=self.model.state_dict()))
@@ -215,6 +223,7 @@ class Trainer(Generic[Batch]):
             "optimizer": {name: self.optimizer.state[p] for name, p in self.trained.items()},
             "loss_normalizer": getattr(self.model, "loss_normalizer", None),  # RetinaNet's running mean
         }
+        state |= {"scaler": self._scaler.state_dict()} if self.schedule.float16 else {}
         checkpoint = replace(self._about, model=self.model.state_dict(), training=state)
         save_checkpoint(checkpoint_path(folder, self.steps), checkpoint)
 

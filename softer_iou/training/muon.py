@@ -42,6 +42,7 @@ class Muon(torch.optim.AdamW):
     def __init__(self, groups: Iterable[Mapping[str, Any]], matrices: Iterable[nn.Parameter]) -> None:
         super().__init__([dict(group) for group in groups], fused=True)
         self._matrices = set(matrices)
+        self._step_supports_amp_scaling = False  # so a `GradScaler` does not call `step` after an overflow
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]

@@ -26,6 +26,7 @@ class Schedule:
         checkpoint_period: the steps between checkpoints, if there is a folder for them; 0 saves the last.
         evaluation_period: the steps between calls of the loop's `evaluate`; 0 is never.
         muon: Muon updates the weight matrices, and AdamW only the rest.
+        float16: the losses are computed in it, so their gradients must be scaled.
     """
 
     RATE_NAME: ClassVar[str] = "the learning rate"  # what the user is told to lower
@@ -40,6 +41,7 @@ class Schedule:
     checkpoint_period: int = 500
     evaluation_period: int = 0
     muon: bool = False
+    float16: bool = False
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         """An optimizer for the parameters that require gradients, each group at its highest rate."""
@@ -60,6 +62,6 @@ class Schedule:
     def clip(self, parameters: list[nn.Parameter]) -> Tensor:
         """Clip the gradients in place, and return their norm from before."""
         norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None], foreach=True)
-        if 0 < self.clip_norm < norm:
+        if self.clip_norm > 0 and not (norm.is_cpu and norm <= self.clip_norm):  # a GPU is not waited for
             nn.utils.clip_grads_with_norm_(parameters, self.clip_norm, norm, foreach=True)
         return norm

@@ -250,7 +250,7 @@ def test_training_can_stop_before_scoring(scenes, tmp_path):
     assert (tmp_path / "model_final.pth").exists() and not (tmp_path / "inference").exists()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 @pytest.mark.parametrize("precision", ["float32", "auto"])
 def test_training_on_a_gpu(precision, scenes, tmp_path):
     assert (

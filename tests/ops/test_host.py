@@ -23,7 +23,7 @@ def test_one_block_of_bytes_carries_any_tensors():
     torch.save(arrived, io.BytesIO())
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     "call",
     [

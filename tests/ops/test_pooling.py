@@ -6,7 +6,7 @@ from torchvision.ops import roi_align
 
 from softer_iou.ops import pooling, prroi_pool
 
-CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 
 
 def slow_pool(features, box, size, samples=150):
@@ -80,11 +80,46 @@ def test_plain_torch_path_agrees_with_the_cpu_kernels(device, count, monkeypatch
         return [t.cpu() for t in (pooled, *torch.autograd.grad(pooled, (boxes, *features), grad.to(device)))]
 
     def plain(images, levels, *rest):
-        return pooling.contract(images, levels, pooling.Taps(*rest[:3]), pooling.Taps(*rest[3:6]), rest[6:])
+        ys, xs = pooling.Taps(*rest[:3]), pooling.Taps(*rest[3:6])
+        cells = ys.length.sum(1) * xs.length.sum(1)
+        loads = [int(n) for level in (0, 1) for n in ((levels == level).sum(), cells[levels == level].sum())]
+        return pooling.contract(images, levels, ys, xs, rest[6:], loads)
 
     expected = run("cpu")
     monkeypatch.setattr(pooling.CpuContraction, "apply", plain)
     torch.testing.assert_close(run(device), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("triton", [True, False])
+@pytest.mark.parametrize(
+    ("count", "channels", "dtype", "layout"),
+    [
+        (0, 5, torch.float32, torch.contiguous_format),
+        (60, 5, torch.float32, torch.contiguous_format),
+        (60, 300, torch.float32, torch.channels_last),
+        (60, 32, torch.bfloat16, torch.channels_last),
+        (60, 32, torch.float16, torch.channels_last),
+    ],
+)
+def test_a_gpu_pools_fixed_boxes_as_the_cpu_does(triton, count, channels, dtype, layout, monkeypatch):
+    if triton and not pooling.has_triton():
+        pytest.skip("needs Triton")
+    monkeypatch.setattr(pooling, "has_triton", lambda: triton)
+    torch.manual_seed(0)
+    maps = [torch.randn(2, channels, *size).to(dtype, memory_format=layout) for size in [(9, 11), (1, 6)]]
+    rois, levels = random_rois(count, 2), torch.randint(2, (count,))
+    rois[:3, 1:] = torch.tensor([[2, 2, 2, 4], [4, 4, 1, 1], [-1e9, -1e9, -1e8, -1e8]])[:count]
+    grad = torch.randn(count, channels, 3, 2).to(dtype)
+
+    def run(device):
+        boxes, images, on = (t.to(device) for t in (rois[:, 1:], rois[:, 0].long(), levels))
+        features = [level.to(device).requires_grad_() for level in maps]
+        pooled = pooling.prroi_pool_pyramid(features, boxes, images, on, (3, 2), [1, 0.5])
+        return [t.cpu() for t in (pooled, *torch.autograd.grad(pooled, features, grad.to(device)))]
+
+    tolerance = 1e-4 if dtype == torch.float32 else 3e-2
+    torch.testing.assert_close(run("cuda"), run("cpu"), atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize("box", [(2, 2, 2, 4), (4, 4, 1, 1), (50, 50, 60, 60), (-1e9, -1e9, -1e8, -1e8)])
@@ -101,6 +136,7 @@ def test_half_precision_features_keep_float32_geometry():
 
 
 @pytest.mark.parametrize("roi", [[1, 0, 0, 1, 1], [-1, 0, 0, 1, 1], [0, 0, 0, torch.nan, 1], [0, 0, 1, 1]])
-def test_bad_rois_are_refused(roi):
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_bad_rois_are_refused(roi, device):
     with pytest.raises(ValueError, match="rois must"):
-        prroi_pool(torch.ones(1, 1, 3, 3), torch.tensor([roi], dtype=torch.float32), 2)
+        prroi_pool(torch.ones(1, 1, 3, 3).to(device), torch.tensor([roi]).float().to(device), 2)

@@ -171,7 +171,7 @@ def test_map_coordinates_give_the_boxes_that_pixels_give(stage, origin, unit):
 
 
 @every_stage
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 def test_cuda_tensors_come_back_on_the_gpu(stage):
     result = run(f"nms | {stage}", batch().to("cuda"))
     assert all(column.is_cuda for column in result.columns().values())

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import cast
 
@@ -22,11 +23,11 @@ from softer_iou.detectors.detectron2.model import (
     read_weights,
 )
 from softer_iou.detectors.detectron2.transforms import Input, inference_input
-from softer_iou.detectors.protocol import Detector, InputImage, Output, clock
+from softer_iou.detectors.protocol import Detector, InputImage, Output, batch_size, clock, in_batches
 from softer_iou.detectors.with_branch import WithBranch
 from softer_iou.errors import UserError
 from softer_iou.modeling import SofterRetinaNet
-from softer_iou.modeling.candidates import to_instances, wh_tensor
+from softer_iou.modeling.candidates import split_images, to_instances, wh_tensor
 from softer_iou.nn.weights import weights_digest
 from softer_iou.ops.geometry import clip
 from softer_iou.postprocess import Detections
@@ -49,9 +50,8 @@ _NOT_SHAPING = (
 class Detectron2Detector:
     """The model up to its candidates, before its IoU branch; `with_branch` adds that.
 
-    Images go through one at a time, so that no result depends on its neighbours' padding.
-
     Attributes:
+        batch_size: the most images that go through at once. Only those of one size do, so none is padded.
         heads: the module that holds the model's `iou_branch` and `pipeline`.
         white_level: the value of a 16-bit image that is white to this model, for `read_image`.
         left_out: indices of the `class_names` that it never gives, and that its IoU branch has not learned.
@@ -62,6 +62,7 @@ class Detectron2Detector:
         self.heads = model if isinstance(model, SofterRetinaNet) else model.roi_heads
         self.device = next(model.parameters()).device
         self.dtype = choose_dtype(cfg.MODEL.SOFTER_IOU.PRECISION, self.device)
+        self.batch_size = batch_size(self.device)
         self.white_level: int = cfg.MODEL.SOFTER_IOU.WHITE_LEVEL or FULL_RANGE
         self.left_out = frozenset(cfg.MODEL.SOFTER_IOU.LEFT_OUT_CLASSES)
         self.fields: frozenset[str] = self.heads.available & {"box_std", "features"}
@@ -115,19 +116,27 @@ class Detectron2Detector:
         return digest.hexdigest()
 
     def __call__(self, images: Sequence[InputImage]) -> list[Output]:
-        return [self.forward(inference_input(self.cfg, image.rgb)) for image in images]
+        inputs = [inference_input(self.cfg, image.rgb) for image in images]
+        return in_batches(self.forward, inputs, [each["image"].shape for each in inputs], self.batch_size)
 
     def feature_maps(self, image: InputImage) -> FeatureMaps:
-        return self._backbone(inference_input(self.cfg, image.rgb))[1]
+        return self._backbone([inference_input(self.cfg, image.rgb)])[1]
 
     @torch.no_grad()
-    def forward(self, image: Input) -> Output:
-        """The output for one resized image, given as Detectron2's dict of `image`, `height` and `width`."""
+    def forward(self, batch: list[Input]) -> list[Output]:
+        """The outputs for resized images of one size, each a dict of `image`, `height` and `width`."""
         started = clock(self.device)
-        images, maps = self._backbone(image)
-        candidates = self._candidates(images, maps).scale(1 / maps.input_scale)
-        candidates = candidates.replace(boxes=clip(candidates.boxes, maps.image_wh))
-        return Output(candidates, maps, network_seconds=clock(self.device) - started)
+        images, maps = self._backbone(batch)
+        outputs = []
+        for index, found in enumerate(split_images(self._candidates(images, maps), len(batch))):
+            own = maps.of_image(index) if len(batch) > 1 else maps
+            found = found.scale(1 / own.input_scale)
+            found = found.replace(
+                boxes=clip(found.boxes, own.image_wh), images=torch.zeros_like(found.images)
+            )
+            outputs.append(Output(found, own))
+        seconds = (clock(self.device) - started) / len(batch)
+        return [replace(output, network_seconds=seconds) for output in outputs]
 
     @torch.no_grad()
     def masks_and_keypoints(self, output: Output, final: Detections) -> Instances:
@@ -142,12 +151,14 @@ class Detectron2Detector:
         return detector_postprocess(instances, *image_size)
 
     @torch.no_grad()
-    def _backbone(self, image: Input) -> tuple[ImageList, FeatureMaps]:
+    def _backbone(self, batch: list[Input]) -> tuple[ImageList, FeatureMaps]:
         with autocast(self.device, self.dtype):
-            images = self.model.preprocess_image([image])
+            images = self.model.preprocess_image(batch)
             features = self.model.backbone(images.tensor)
-        wh = wh_tensor([images.image_sizes[0], (image["height"], image["width"])], self.device)
-        return images, FeatureMaps(features, wh[:1], wh[1:])
+        originals = [(each["height"], each["width"]) for each in batch]
+        return images, FeatureMaps(
+            features, *(wh_tensor(each, self.device) for each in (images.image_sizes, originals))
+        )
 
     def _candidates(self, images: ImageList, maps: FeatureMaps) -> Detections:
         """In input pixels."""

@@ -5,6 +5,7 @@ import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -85,7 +86,8 @@ def train(
         dataset, *_ = (in_model_classes(each, added.CLASS_NAMES) for each in (dataset, *to_score))
         if any(isinstance(m, torch.nn.modules.batchnorm._BatchNorm) for m in model.modules()):
             check_settings(cfg, Job.ANY if added.FREEZE_DETECTOR else Job.TRAINING_BATCH_NORM)
-        losses, solver = ModelLosses(cfg, model), Solver.from_config(cfg)
+        losses = ModelLosses(cfg, model)
+        solver = replace(Solver.from_config(cfg), float16=losses.dtype == torch.float16)
         trainer = Trainer(model, losses, solver, folder, added.CLASS_NAMES, added.LEFT_OUT_CLASSES)
         if state:
             trainer.restore(state)

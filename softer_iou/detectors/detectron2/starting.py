@@ -106,9 +106,8 @@ class ModelLosses:
     """
 
     def __init__(self, cfg: CfgNode, model: Model) -> None:
-        precision = cfg.MODEL.SOFTER_IOU.PRECISION
-        precision = "auto" if cfg.SOLVER.AMP.ENABLED and precision == "float32" else precision
-        self.cfg, self.model, self.dtype, self.step = cfg, model, choose_dtype(precision, model.device), 0
+        self.cfg, self.model, self.step = cfg, model, 0
+        self.dtype = choose_dtype(cfg.MODEL.SOFTER_IOU.PRECISION, model.device, cfg.SOLVER.AMP.ENABLED)
 
     def __call__(self, batch: list[Input]) -> Losses:
         with EventStorage(self.step) as storage, autocast(self.model.device, self.dtype):

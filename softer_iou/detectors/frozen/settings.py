@@ -19,7 +19,7 @@ class HeadSettings:
         schedule: the optimizer, the seed and the most steps.
         max_epochs: the schedule is cut to this many passes over the images; None keeps its steps.
         images_per_step: the size of a batch.
-        precision: what training computes in: "auto", "float32" or "bfloat16".
+        precision: what training computes in: "auto", "float32", "bfloat16" or "float16".
         components: how many principal components of a map are kept, by its stride.
         neck_channels: the channels of the pyramid that the branch pools from.
         pooled_size: the cells a side of the branch's pooled grid.

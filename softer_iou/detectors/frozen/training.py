@@ -5,6 +5,7 @@ import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -76,7 +77,8 @@ def train_heads(
             _check_objects(cached)
             _candidates(cache, cached, np.argsort(order[:count]).tolist()).save(folder / CANDIDATES_FILE)
             batches = partial(_batches, cache, cached, settings, detector.device)
-            train(heads, partial(_losses, heads, dtype), batches, settings.schedule_for(count), cache.folder)
+            schedule = replace(settings.schedule_for(count), float16=dtype == torch.float16)
+            train(heads, partial(_losses, heads, dtype), batches, schedule, cache.folder)
             StoredHeads(heads, detector.spec, origin, FittedImages.of(cached)).save(folder)
             if (curves := cache.folder / _CURVES_FILE).exists():
                 curves.replace(folder / f"heads_{_CURVES_FILE}")
