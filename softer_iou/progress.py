@@ -3,11 +3,11 @@
 import logging
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -17,7 +17,7 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 
-def prefetch(function: Callable[[A], B], items: Iterable[A], workers: int) -> Iterator[B]:
+def prefetch[A, B](function: Callable[[A], B], items: Iterable[A], workers: int) -> Iterator[B]:
     """`map`, with threads working a few items ahead. Decoding and resizing release the interpreter lock."""
     with ThreadPoolExecutor(max(workers, 1)) as pool:
         pending: deque[Future[B]] = deque()
@@ -27,6 +27,16 @@ def prefetch(function: Callable[[A], B], items: Iterable[A], workers: int) -> It
                 yield pending.popleft().result()
         for future in pending:
             yield future.result()
+
+
+def in_background[A](items: Iterable[A]) -> Generator[A]:
+    """`items`, each made by a thread while the one before is used. Close it to stop that thread."""
+    remaining, end = iter(items), object()
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, remaining, end)
+        while (item := coming.result()) is not end:
+            coming = pool.submit(next, remaining, end)
+            yield cast(A, item)
 
 
 def progress_bar() -> Progress:

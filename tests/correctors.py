@@ -9,7 +9,7 @@ from softer_iou.postprocess.learned.correction import LearnedCorrector
 from softer_iou.postprocess.learned.weights_file import to_bytes
 
 
-def write_corrector(path, inputs=INPUTS, spread=0.1):
+def write_corrector(path, inputs=INPUTS[:-1], spread=0.1):
     fields = {name: torch.ones(1, *FIELDS[name].row_shape) for name in (*inputs, "image_wh")}
     evidence = gather_evidence(Detections([[0, 0, 1, 1]], [1], [0], **fields).columns(), inputs)
     sizes = {"num_features": evidence.features.shape[1], "num_moves": evidence.moves.shape[2]}

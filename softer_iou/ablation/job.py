@@ -41,8 +41,7 @@ def ablate(source: Source, options: Options, output: Path) -> Findings | None:
         if not is_first:
             return None
         study = run_study(subject, splits, options, output)
-        title = Path(source.detections or source.weights or source.run or "").resolve().name
-        findings = write_report(study, subject.run, output, title)
+        findings = write_report(study, subject.run, output, source)
         record_splits(output, {"tuning": datasets[0], "reporting": datasets[-1]}, subject.run.fitted)
     return findings
 

@@ -11,12 +11,13 @@ from softer_iou.data import Dataset
 from softer_iou.data.policy import folds
 from softer_iou.evaluation.truth import Truth
 from softer_iou.postprocess import BRANCH_FIELDS, Detections, Pipeline
+from softer_iou.postprocess.fields import SOURCE_FIELDS
 from softer_iou.postprocess.learned.correction import Corrected, load_corrector, weigh
 
 # Pipelines see about this many rows at once: enough to hide the cost of a call, few enough to stay in cache.
 _CHUNK_ROWS = 50_000
 _TIMED_IMAGES = 32
-_NOT_FINAL = dict.fromkeys({*BRANCH_FIELDS, "features", "voters", "image_wh"} - {"pred_iou"})
+_NOT_FINAL = dict.fromkeys({*BRANCH_FIELDS, *SOURCE_FIELDS, "features", "voters", "image_wh"} - {"pred_iou"})
 
 
 class LabelledCandidates:
@@ -68,7 +69,8 @@ class LabelledCandidates:
         if start := self._live_start(pipeline):
             return Pipeline(pipeline.steps[len(start.steps) :])(self.live[start][0])
         chunks = iter(self._chunks)
-        if pipeline.steps and (first := pipeline.steps[0]).stage.name == "correct":
+        first = pipeline.steps[0] if pipeline.steps and self.candidates.tile is None else None
+        if first and first.stage.name == "correct":
             weighing = first.setting("strength"), first.setting("score_weight")
             pairs = zip(self._chunks, self._corrected(first.setting("weights")), strict=True)
             chunks, pipeline = (weigh(*pair, *weighing) for pair in pairs), Pipeline(pipeline.steps[1:])

@@ -17,12 +17,14 @@ from softer_iou.ablation.search.choice import Choice, Outcome
 from softer_iou.ablation.search.methods import (
     CONFIGURED,
     CORRECTED,
+    ENSEMBLE_METHODS,
     GIVEN,
     METHODS,
     NMS,
     TUNED,
     capped,
     lacking,
+    single_detectors,
 )
 from softer_iou.ablation.search.selection import select
 from softer_iou.ablation.search.tuning import Tuner
@@ -85,7 +87,8 @@ def run_study(
         pipeline for pipeline in rows.values() if not learned_images(pipeline, tuning.dataset).any()
     ]
     correctors = learn_correctors(tuning, subject.learning, output) if subject.can_correct else {}
-    rows |= {name: capped(f"correct({file!r}) | soft_nms", cap) for name, file in correctors.items()}
+    merge = " | fuse" if subject.run.sources else ""
+    rows |= {name: capped(f"correct({file!r}) | soft_nms{merge}", cap) for name, file in correctors.items()}
     if subject.can_correct and not correctors:
         unavailable.append(Unavailable(CORRECTED, "correct", corrector_lacks(subject.learning or tuning)))
 
@@ -93,8 +96,10 @@ def run_study(
     _run_live(subject, tuning, [rows[name] for name in (GIVEN, CONFIGURED) if name in rows])
 
     logger.info("Tuning for %s on %d images", options.metric, len(tuning))
-    tuner = Tuner(tuning, options.metric, cap, options.budget_ms, [*correctors.values()], len(splits) == 1)
+    searched = [*correctors.values()], len(splits) == 1, len(subject.run.sources)
+    tuner = Tuner(tuning, options.metric, cap, options.budget_ms, *searched)
     has = [GIVEN, NMS] if subject.results else [GIVEN] if GIVEN in rows else [CONFIGURED]
+    has = [*single_detectors(subject.run, cap)] or has
     baselines = {name: rows[name] for name in has if name in rows and rows[name] in contenders}
     configured = rows.get(CONFIGURED) if rows.get(CONFIGURED) in contenders else None
     chosen = select(
@@ -137,7 +142,10 @@ def _rows(
     own = {name: Pipeline(spec) for name, spec in [(GIVEN, run.given), (CONFIGURED, run.configured)] if spec}
     for pipeline in (*own.values(), *asked.values()):
         pipeline.check(fields)
-    methods = {name: capped(spec, cap) for name, spec in METHODS.items()}
+    methods = {
+        name: capped(spec, cap) for name, spec in (ENSEMBLE_METHODS if run.sources else METHODS).items()
+    }
+    own = single_detectors(run, cap) or own
     rows, unavailable = {}, []
     for name, pipeline in (methods | options.learned_rows(cap) | own | asked).items():
         lacks = lacking(pipeline, fields, reporting)
@@ -189,7 +197,7 @@ def _score(
 def _notes(subject: Subject, splits: Sequence[LabelledCandidates], tuned: Choice) -> Iterator[str]:
     if not len(splits[-1].candidates):
         yield "The detector found nothing in the reporting images, so every row scores 0."
-    elif not subject.can_correct and splits[-1].looks_suppressed():
+    elif subject.results and not subject.can_correct and splits[-1].looks_suppressed():
         yield (
             "These boxes look already suppressed: almost none overlaps another of its class by more than IoU "
             "0.75. Export them with the detector's own NMS turned off, or try `softer-iou fit --detections`."

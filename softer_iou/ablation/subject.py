@@ -17,6 +17,7 @@ from softer_iou.detectors.module import FrozenModel
 from softer_iou.detectors.opening import open_run
 from softer_iou.detectors.results_file import ResultsFile
 from softer_iou.detectors.run import FOR_OTHER_BOXES, Run
+from softer_iou.detectors.views import Views
 from softer_iou.detectors.with_branch import WithBranch
 from softer_iou.errors import UserError
 from softer_iou.evaluation import TiedResults, max_detections, open_results, tie_results
@@ -35,6 +36,7 @@ class Source:
         run: a run's folder, or a Detectron2 config.
         detections: a results file. With `run`, that model's IoU branch judges its boxes.
         model: the module that a run was fitted to from Python.
+        tile, flip: in place of the run's views.
     """
 
     run: Path | None = None
@@ -46,6 +48,8 @@ class Source:
     tune_split: str | None = None
     report_split: str | None = None
     model: FrozenModel | None = None
+    tile: int | None = None
+    flip: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ class Subject:
         plan: its images by role, with the classes of `run`.
         results: the boxes, where they come from a file.
         learning: the detector's own boxes on the images that a `fit` learns on.
-        can_correct: whether the tuned pipeline will be applied by us, who can give `correct` what it needs.
+        can_correct: whether a corrector is learned. That takes whole images, and a pipeline that we apply.
     """
 
     run: Run
@@ -83,7 +87,7 @@ class Subject:
     def detector(self, datasets: Sequence[Dataset]) -> Detector | None:
         """What makes the candidates of `datasets`, or None if they are only read from a file."""
         if self.results is None or self.run.detector is None:
-            return self.run.detector
+            return self.run.detector and self.run.views.around(self.run.detector)
         network, branch = self.run.network_and_branch()
         by_path: dict[Path, Detections] = {}
         for dataset in datasets:
@@ -97,10 +101,18 @@ def open_subject(source: Source, learn: bool = False) -> Subject:
     if source.run is None:
         results = _tie(source, learn)
         run = Run(results.plan.tuning.class_names, given=NO_STEPS)
-        return Subject(run, results.plan, results, can_correct=False)
-    if folder := fit_folder(source.run):
-        return _open_fit(folder, source, learn)
-    return _open_detectron2(source.run, source, learn)
+        subject = Subject(run, results.plan, results, can_correct=False)
+    elif folder := fit_folder(source.run):
+        subject = _open_fit(folder, source, learn)
+    else:
+        subject = _open_detectron2(source.run, source, learn)
+    if subject.results and (source.tile or source.flip):
+        raise UserError("--tile and --flip run a detector, and these boxes come from a results file.")
+    views = Views() if subject.results else subject.run.views.changed(source.tile, source.flip)
+    run = replace(
+        subject.run, views=views, image_side=subject.run.image_side or subject.plan.tuning.usual_side
+    )
+    return replace(subject, run=run, can_correct=subject.can_correct and not views)
 
 
 def _open_fit(folder: Path, source: Source, learn: bool) -> Subject:

@@ -1,11 +1,12 @@
 """`softer-iou ablate`: compare and tune post-processors from one pass of the network."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from softer_iou.cli import run_or_exit
-from softer_iou.cli.sources import add_source_arguments, check_source, home, read_source
+from softer_iou.cli.sources import add_source_arguments, add_view_arguments, check_source, home, read_source
 from softer_iou.errors import UserError, printable
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source_arguments(parser)
+    add_view_arguments(parser)
     add = parser.add_argument
     add("--pipeline", nargs="+", action="extend", default=[], metavar="SPEC", help="further rows")
     add("--metric", default="AP", metavar="NAME", help="tune for AP, AP50, AP75, AP90, APs, APm or APl")
@@ -33,6 +35,7 @@ def run(args: argparse.Namespace) -> int:
     from softer_iou.training import launch
 
     source, output = read_source(args), args.output or home(args) / "ablation"
+    source = replace(source, tile=args.tile, flip=args.flip)
     if args.num_gpus > 1 and source.run and not launch.is_launched():
         return launch.spawn(run_or_exit, ("ablate", run, args), "auto", args.num_gpus)
     removers = sorted(home(args).glob("learned/*/remover.pth"))

@@ -8,7 +8,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="a run's folder, or a config such as best.yaml")
     add("--output", type=Path, metavar="FILE", help="default: model.onnx in the run's folder")
-    add("--pipeline", metavar="SPEC", help="the post-processing to record, in place of the run's")
+    add("--pipeline", metavar="SPEC", help="the post-processing, in place of the run's")
+    add("--with-pipeline", action="store_true", help="one graph from pixels to final boxes")
     add("--sample", type=Path, action="append", default=[], metavar="IMAGE", help="an image to compare on")
     add("--plugin", action="append", default=[], metavar="FILE", help="a Python file of your stages")
 
@@ -31,5 +32,5 @@ def run(args: argparse.Namespace) -> None:
     path = args.output or (args.run if args.run.is_dir() else args.run.parent) / "model.onnx"
     predictor = Predictor(args.run, args.pipeline, device="cpu")
     predictor.run.check_detects()
-    export_onnx(predictor, path, args.sample)
+    export_onnx(predictor, path, args.sample, args.with_pipeline)
     print(f"Wrote {path}")

@@ -15,7 +15,13 @@ _LONG_EDGE = 1333 / 800  # the most, in short edges, as in Detectron2's defaults
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_mutually_exclusive_group(required=True).add_argument
-    add("--detections", type=Path, metavar="FILE", help="any detector's boxes, in a results file or folder")
+    add(
+        "--detections",
+        type=Path,
+        nargs="+",
+        metavar="FILE",
+        help="any detector's results; several are merged",
+    )
     add("--model", metavar="SPEC", help="hf:NAME_OR_FOLDER, torchvision:NAME, or an Ultralytics .pt file")
     add("--config", "--config-file", type=Path, metavar="FILE", help="a Detectron2 config")
     add = parser.add_argument
@@ -46,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
 
     source = read_source(args, args.train_split)
     if args.detections:
-        findings = fit_detections(source, args.output)
+        findings = fit_detections([replace(source, detections=file) for file in args.detections], args.output)
     else:
         prepare_process()
         settings = HeadSettings(max_images=args.max_images)

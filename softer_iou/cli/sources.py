@@ -36,6 +36,12 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plugin", type=Path, action="append", default=[], metavar="FILE", help="a file of your stages")
 
 
+def add_view_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--tile", type=int, metavar="SIZE", help="detect in tiles of this many pixels a side; 0 for none")
+    add("--flip", action=argparse.BooleanOptionalAction, help="also detect in the mirror image, and merge")
+
+
 def check_source(args: argparse.Namespace) -> None:
     """Refuse flags that name no source or two models, before anything slow is imported."""
     if (args.run and args.config) or not (args.run or args.config or args.detections):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from softer_iou.cli import run_or_exit
 from softer_iou.cli.ablate import show
+from softer_iou.cli.sources import add_view_arguments
 from softer_iou.errors import UserError, printable
 
 
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--split", metavar="NAME", help="the split to score (default: val, or the only one)")
     add("--class-map", metavar="MAP", help="the dataset's names for the weights' classes: couch=sofa,...")
     add("--pipeline", metavar="SPEC", help='post-processing, such as "soft_nms | variance_vote | top(100)"')
+    add_view_arguments(parser)
     add("--plugin", action="append", default=[], metavar="FILE", help="import your stages or datasets")
     add("--num-gpus", type=int, default=1, metavar="N", help="processes on this machine")
     add("overrides", nargs="*", metavar="KEY VALUE", help="config settings")
@@ -55,6 +57,8 @@ def run(args: argparse.Namespace) -> int:
     flags = {
         "MODEL.SOFTER_IOU.DATA": args.data and str(args.data.expanduser().resolve()),
         "MODEL.SOFTER_IOU.PIPELINE": args.pipeline,
+        "MODEL.SOFTER_IOU.TILE": None if args.tile is None else str(args.tile),
+        "MODEL.SOFTER_IOU.FLIP": None if args.flip is None else str(args.flip),
         "MODEL.WEIGHTS": args.weights,
         "OUTPUT_DIR": args.output or (in_place and str(config.parent)),
     }

@@ -39,6 +39,7 @@ MODEL:
     IOU:
       HEAD: bands
       BOXES_PER_IMAGE: 12
+      COPY_IOU: 0.8
       FEATURE_GRADIENT: 0.3
 SOLVER:
   IMS_PER_BATCH: 16

@@ -6,6 +6,7 @@ MODEL:
     IOU: # a config that has an IoU branch already keeps its own
       HEAD: bands
       BOXES_PER_IMAGE: 12
+      COPY_IOU: 0.8
     SOLVER:
       OPTIMIZER: AdamW
       IOU_LR_FACTOR: 4.0

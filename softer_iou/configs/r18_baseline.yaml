@@ -10,6 +10,7 @@ MODEL:
       ENABLED: false
     IOU:
       ENABLED: false
-      FEATURE_GRADIENT: 1.0 # this and the next are for the published recipes that build on this file
+      FEATURE_GRADIENT: 1.0 # this and the next two are for the published recipes that build on this file
+      COPY_IOU: 1.0
     SOLVER:
       IOU_MUON: false

@@ -139,6 +139,8 @@ class Checker:
             segmentations=segmentations if any(segmentations) else None,
             keypoints=keypoints if any(keypoints) else None,
             apply_exif=upright,
+            label_file=entry.label_file,
+            places=[label.where for label in labels],
         )
 
     def _header(self, entry: LabelledImage, stand_in: tuple[int, int] | None) -> ImageHeader | None:

@@ -1,5 +1,6 @@
 """COCO: a JSON file per split."""
 
+import json
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,6 +13,7 @@ from softer_iou.data.labels import (
     BAD_OBJECT,
     Label,
     LabelledImage,
+    Move,
     class_name,
     enclosing_box,
     flag,
@@ -20,8 +22,9 @@ from softer_iou.data.labels import (
     turned_box,
 )
 from softer_iou.data.problems import Problems
-from softer_iou.data.records import Format, complete_ids
+from softer_iou.data.records import Dataset, Format, complete_ids
 from softer_iou.data.splits import in_order
+from softer_iou.files import write_text
 
 _BAD_ENTRY = "image or category entry that cannot be read; correct or delete it"
 
@@ -129,6 +132,43 @@ class CocoReader:
             LabelledImage(id_, found.get(name) or home.joinpath(*path_parts(name)), file, name in found, size)
             for id_, name, size in images
         ]
+
+
+def write_coco(folder: Path, dataset: Dataset) -> None:
+    """Write `annotations.json` for images that lie in `folder/images`. All ids count from 1."""
+    images, annotations = [], []  # type: ignore[var-annotated]
+    for image_id, image in enumerate(dataset.images, 1):
+        images.append(
+            {"id": image_id, "file_name": image.path.name, "width": image.width, "height": image.height}
+        )
+        for (x1, y1, x2, y2), index in zip(
+            image.boxes.round(2).tolist(), image.classes.tolist(), strict=True
+        ):
+            width, height = round(x2 - x1, 2), round(y2 - y1, 2)
+            ids = {"id": len(annotations) + 1, "image_id": image_id, "category_id": index + 1}
+            annotations.append(ids | {"bbox": [x1, y1, width, height], "area": width * height, "iscrowd": 0})
+    categories = [{"id": index, "name": name} for index, name in enumerate(dataset.class_names, 1)]
+    document = {"info": {}, "images": images, "annotations": annotations, "categories": categories}
+    write_text(folder / "annotations.json", json.dumps(document))
+
+
+def mend_coco(content: bytes, moves: Sequence[Move]) -> tuple[bytes, list[Move]]:
+    """A label file with these boxes moved, and the moves that were made. A box with a mask stays with it."""
+    document, made = json.loads(content), []
+    for move in moves:
+        annotation = document["annotations"][int(move.where.removeprefix("annotations[")[:-1])]
+        if annotation.get("segmentation"):
+            continue
+        bbox = annotation["bbox"]
+        x, y, width, height = map(number, bbox)
+        if move.starts_at((x, y, x + width, y + height)):
+            for low in (0, 1):
+                if move.new[low] != move.old[low]:
+                    bbox[low] = move.new[low]
+                if move.new[low::2] != move.old[low::2]:
+                    bbox[low + 2] = round(move.new[low + 2] - move.new[low], 8)
+            made.append(move)
+    return json.dumps(document).encode() if made else content, made
 
 
 def _id(entry: Any, key: str) -> int | str:

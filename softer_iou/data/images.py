@@ -109,6 +109,14 @@ def count_pages(path: Path) -> int:
         return 1 if image.format in (*_JPEG_FORMATS, "HEIF") else getattr(image, "n_frames", 1)
 
 
+def is_plain(path: Path) -> bool:
+    """Whether every tool reads the same pixels from this file: an 8-bit JPEG or PNG that EXIF does not turn."""
+    with _opened(path) as image:
+        suffixes = {"JPEG": (".jpg", ".jpeg"), "PNG": (".png",)}.get(str(image.format), ())
+        is_usual = path.suffix.lower() in suffixes and image.mode in ("RGB", "L")
+        return is_usual and _orientation(image) == 1 and not _is_deep(image)
+
+
 def may_be_deep(path: Path) -> bool:
     """Whether a file of this type can hold 16-bit values."""
     return path.suffix.lower() in (".jp2", ".pgm", ".png", ".tif", ".tiff")

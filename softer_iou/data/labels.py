@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from softer_iou.data.problems import Problems
 from softer_iou.data.records import Format
@@ -42,6 +42,19 @@ class LabelledImage:
     found: bool = True
     size: tuple[int, int] | None = None  # (width, height), where the labels state it
     labels: list[Label] = field(default_factory=list)
+
+
+class Move(NamedTuple):
+    """A change to one object's box. Both boxes are continuous pixels of an image of `size`, (width, height)."""
+
+    where: str
+    old: Box
+    new: Box
+    size: tuple[int, int]
+
+    def starts_at(self, box: Sequence[float]) -> bool:
+        """Whether a file's plain box is the one that was read, and so is not turned or made from a polygon."""
+        return all(math.isclose(a, b, abs_tol=1e-6) for a, b in zip(box, self.old, strict=True))
 
 
 class Reader(Protocol):

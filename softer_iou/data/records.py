@@ -33,6 +33,8 @@ class ImageRecord:
     segmentations: list[Any] | None = None  # COCO's value per object (None where it has none), or None
     keypoints: list[Any] | None = None  # likewise
     apply_exif: bool = True  # the labels were drawn on the upright image
+    label_file: Path | None = None
+    places: Sequence[str] = ()  # where in that file each object is, as `Label.where`
 
 
 @dataclass(eq=False)
@@ -45,6 +47,11 @@ class Dataset:
     format: Format
     split: str
     white_level: int = 65535  # for `read_image`: the 16-bit value that is white, the same in all splits
+
+    @property
+    def usual_side(self) -> int:
+        """The long side, in pixels, that nine in ten of the images do not exceed."""
+        return int(np.quantile([max(image.width, image.height) for image in self.images], 0.9))
 
     def subset(self, indices: Iterable[int]) -> "Dataset":
         """The images at `indices`, in that order."""

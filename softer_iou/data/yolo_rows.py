@@ -1,9 +1,14 @@
-"""One row of a YOLO label file: a class, and a box or a polygon in fractions of the image's size."""
+"""The rows of YOLO's label files: a class, and a box or a polygon in fractions of the image's size."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
-from softer_iou.data.labels import Label, enclosing_box, number
+import yaml
+
+from softer_iou.data.labels import Label, Move, enclosing_box, number
+from softer_iou.data.records import Dataset
 from softer_iou.data.yolo_layout import MAX_CLASSES, Layout
+from softer_iou.files import write_text
 
 _LARGEST_FRACTION = 2  # a box may reach past its image
 _ROUNDING = 0.01
@@ -29,6 +34,44 @@ def read_row(where: str, line: str, layout: Layout, tracked: bool) -> Label:
     if max(values) > _LARGEST_FRACTION:
         raise ValueError(f"{max(values):g} is no fraction of the image's size; divide pixels by that size")
     return Label(where, layout.names[int(index)] if layout.names else str(int(index)), box)
+
+
+def write_yolo(folder: Path, dataset: Dataset) -> None:
+    """Write `labels` and `data.yaml` for images that lie in `folder/images`."""
+    for image in dataset.images:
+        rows = (
+            " ".join([str(index), *_fractions(box, (image.width, image.height))]) + "\n"
+            for box, index in zip(image.boxes.tolist(), image.classes.tolist(), strict=True)
+        )
+        write_text(folder / "labels" / f"{image.path.stem}.txt", "".join(rows))
+    description = {"train": "images", "nc": len(dataset.class_names), "names": list(dataset.class_names)}
+    write_text(folder / "data.yaml", yaml.safe_dump(description, allow_unicode=True, sort_keys=False))
+
+
+def mend_yolo(content: bytes, moves: Sequence[Move]) -> tuple[bytes, list[Move]]:
+    """A label file with these boxes moved, and the moves that were made. A row's repeats move with it."""
+    lines, made = content.splitlines(keepends=True), []
+    rows = [line.decode("utf-8-sig").split() for line in lines]
+    for move in moves:
+        words, (width, height) = rows[int(move.where.removeprefix("line ")) - 1], move.size
+        x, y, w, h = map(number, words[1:5])
+        if move.starts_at(
+            [(x - w / 2) * width, (y - h / 2) * height, (x + w / 2) * width, (y + h / 2) * height]
+        ):
+            moved = list(words)
+            for place, fraction in enumerate(_fractions(move.new, move.size)):
+                if move.new[place % 2 :: 2] != move.old[place % 2 :: 2]:
+                    moved[1 + place] = fraction
+            for index in (index for index, row in enumerate(rows) if row == words):
+                lines[index] = " ".join(moved).encode() + lines[index][len(lines[index].rstrip()) :]
+            made.append(move)
+    return b"".join(lines), made
+
+
+def _fractions(box: Sequence[float], size: tuple[int, int]) -> list[str]:
+    (x1, y1, x2, y2), (width, height) = box, size
+    values = (x1 + x2) / 2 / width, (y1 + y2) / 2 / height, (x2 - x1) / width, (y2 - y1) / height
+    return [f"{value:.8f}" for value in values]
 
 
 def are_tracked(lines: Iterable[str]) -> bool:

@@ -23,6 +23,7 @@ class FitRecord:
     Attributes:
         data: the dataset's path.
         class_map: the dataset's name for each of the detector's classes.
+        sources: for an ensemble, the `name` and the `class_map` of each results file.
         fingerprint: a hash of the model's weights and settings, or of the results file's boxes.
         model, weights, input_size: the arguments of `create_detector`. `model` is None for a results file,
             and "" for a module that was given from Python. For Detectron2 it is the config's path.
@@ -33,6 +34,7 @@ class FitRecord:
     data: str
     class_names: list[str]
     class_map: dict[str, str] = field(default_factory=dict)
+    sources: list[dict[str, Any]] = field(default_factory=list)
     fingerprint: str = ""
     model: str | None = None
     weights: str | None = None

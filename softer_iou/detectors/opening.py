@@ -1,6 +1,7 @@
 """Opening a run of any kind, and finding the post-processing that was tuned for it."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from softer_iou.data.images import FULL_RANGE
@@ -44,6 +45,7 @@ def open_run(path: str | Path, device: str = "auto", model: FrozenModel | None =
         identity=detector.fingerprint if detector else record.fingerprint,
         settings={"OUTPUT_DIR": str(folder.resolve())},
         class_map=record.class_map,
+        sources=[(each["name"], each["class_map"]) for each in record.sources],
         data=record.data,
         fitted=fitted_images(folder),
         white_level=record.white_level or FULL_RANGE,
@@ -51,8 +53,8 @@ def open_run(path: str | Path, device: str = "auto", model: FrozenModel | None =
     )
 
 
-def tuned_settings(path: str | Path, run: Run) -> tuple[str, float]:
-    """The pipeline and score threshold for the run at `path`: those tuned on its weights, or else its own."""
+def as_tuned(path: str | Path, run: Run) -> Run:
+    """The run at `path` with what was tuned on its weights, if anything: its pipeline, threshold and views."""
     folder = fit_folder(Path(path)) or Path(path)
     best = Path(path) if Path(path).is_file() and folder.is_dir() else folder / "ablation" / "best.yaml"
     if best.is_file():
@@ -63,10 +65,16 @@ def tuned_settings(path: str | Path, run: Run) -> tuple[str, float]:
             if tuned.get("TUNED_ON") == run.identity:
                 tuned_in = Path(weights).parent if weights else Path(config["OUTPUT_DIR"])
                 pipeline = with_own_files(tuned["PIPELINE"], best.parent, tuned_in, folder)
-                return pipeline, float(tuned["SCORE_THRESHOLD"])
+                return replace(
+                    run,
+                    configured=pipeline,
+                    score_threshold=float(tuned["SCORE_THRESHOLD"]),
+                    views=run.views.changed(tuned.get("TILE"), tuned.get("FLIP")),
+                    image_side=tuned.get("IMAGE_SIDE", run.image_side),
+                )
         except (KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{best} is damaged: run `softer-iou ablate` again") from error
         logger.warning("%s was tuned on other weights and is not used: run `ablate` again.", best)
     elif run.detector is None:
         raise UserError(f"The fit in {folder} did not finish: give the same `softer-iou fit` command again.")
-    return run.configured or run.given or NO_STEPS, run.score_threshold
+    return run

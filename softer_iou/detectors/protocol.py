@@ -120,7 +120,7 @@ def detect(
                 bar.advance(task)
 
 
-def in_calls(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+def in_calls[T](items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
     """As many images at a time as a detector should get in one call: on a GPU, enough to form batches.
 
     `size` gives the bytes of an item's pixels.
@@ -135,7 +135,7 @@ def in_calls(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
         yield call
 
 
-def in_batches(
+def in_batches[T](
     function: Callable[[list[T]], list[Output]], items: Sequence[T], sizes: Sequence[Hashable], most: int
 ) -> list[Output]:
     """`function` on batches of at most `most` items of one size, so that none is padded for another's sake.

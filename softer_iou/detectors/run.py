@@ -1,6 +1,6 @@
 """A run: a detector with the post-processing that it came with, whichever library it is from."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,9 @@ import yaml
 
 from softer_iou.data.images import FULL_RANGE
 from softer_iou.data.policy import FittedImages
+from softer_iou.detectors.frozen.heads import WithNeck
 from softer_iou.detectors.protocol import Detector, InputImage, Output
+from softer_iou.detectors.views import Views
 from softer_iou.detectors.with_branch import WithBranch, judge, with_maps
 from softer_iou.errors import UserError
 from softer_iou.nn.iou_branch import IoUBranch
@@ -39,10 +41,13 @@ class Run:
         tuned_on: the `TUNED_ON` of that config.
         for_other_boxes: the pipeline that it names for another detector's boxes, if any.
         class_map: how the labels in a results file become `class_names`.
+        sources: for an ensemble, the name of each results file, with its own class map.
         data: the path of the dataset that it was made on, if it records one.
         fitted: the images that its weights learned on, if they are known.
         white_level: the value in a 16-bit image that is white.
         has_white_level: False if it has only seen 8-bit images, so that new data may set the level.
+        views: the tiles and flips that it is used with.
+        image_side: the usual long side of the images that it learned or was tuned on; 0 if unknown.
         detectron2: the model, if it is Detectron2's.
     """
 
@@ -57,27 +62,45 @@ class Run:
     tuned_on: str = ""
     for_other_boxes: str = ""
     class_map: Mapping[str, str] = field(default_factory=dict)
+    sources: Sequence[tuple[str, Mapping[str, str]]] = ()
     data: str = ""
     fitted: FittedImages | None = None
     white_level: int = FULL_RANGE
     has_white_level: bool = True
+    views: Views = field(default_factory=Views)
+    image_side: int = 0
     detectron2: "Detectron2Detector | None" = None
 
     def best_yaml(self, pipeline: str, score_threshold: float) -> str:
         """The text of a config that runs this detector with that pipeline and score threshold."""
         tuned = {"PIPELINE": pipeline, "SCORE_THRESHOLD": float(score_threshold)}
         tuned |= {"TUNED_ON": self.identity} if self.identity else {}
+        if self.detector is not None:
+            tuned |= {"TILE": self.views.tile, "FLIP": self.views.flip, "IMAGE_SIDE": self.image_side}
         model = self.settings.get("MODEL", {})
         model = model | {"SOFTER_IOU": model.get("SOFTER_IOU", {}) | tuned}
         return yaml.safe_dump({**self.settings, "MODEL": model}, width=10_000, allow_unicode=True)
 
     def detector_for(self, pipeline: Pipeline) -> Detector:
-        """The detector, without its IoU branch where `pipeline` has no use for that."""
-        self.check_detects()
-        assert self.detector is not None
-        if isinstance(self.detector, WithBranch) and not pipeline.needs_branch:
-            return getattr(self.detector.detector, "detector", self.detector.detector)  # and without a neck
-        return self.detector
+        """The detector with the run's views, and without its IoU branch if `pipeline` has no use for that."""
+        detector = self.detector
+        assert detector is not None
+        if isinstance(detector, WithBranch) and not pipeline.needs_branch:
+            detector = (
+                detector.detector.detector if isinstance(detector.detector, WithNeck) else detector.detector
+            )
+        return self.views.around(detector)
+
+    @property
+    def class_maps(self) -> list[Mapping[str, str]]:
+        """The class map of each detector whose boxes the run takes."""
+        return [class_map for _, class_map in self.sources] or [self.class_map]
+
+    def check_sources(self, count: int) -> None:
+        """Raise UserError unless the run takes the boxes of so many detectors."""
+        if count != len(self.class_maps):
+            names = ", ".join(name for name, _ in self.sources) or "one detector"
+            raise UserError(f"this run takes the boxes of {names}, in that order, and was given {count}")
 
     def check_detects(self) -> None:
         """Raise UserError if the run, or its tuning, is only for another detector's boxes."""

@@ -11,7 +11,7 @@ from softer_iou.training import launch
 T = TypeVar("T")
 
 
-def map_images(
+def map_images[T](
     detector: Detector, dataset: Dataset, function: Callable[[Output], T], white_level: int = FULL_RANGE
 ) -> list[T]:
     """`function` of every image's output, in the dataset's order. Launched processes share the work.

@@ -165,9 +165,9 @@ class Matches:
         cut = cuts[f1[cuts].argmax()]
         return float(scores[cut : cut + 2].mean())
 
-    def at_threshold(self, threshold: float | np.ndarray) -> dict[str, float]:
-        """Precision, recall and F1, from 0 to 100, of the detections that score above `threshold`."""
-        kept = self.objects[0, self.ranked.scores > threshold]
+    def at_threshold(self, threshold: float | np.ndarray, iou: int = 0) -> dict[str, float]:
+        """Precision, recall and F1, from 0 to 100, above a score `threshold`, at the IoU threshold of that index."""
+        kept = self.objects[iou, self.ranked.scores > threshold]
         hits, made, wanted = int((kept >= 0).sum()), int((kept != IGNORED).sum()), int(self.wanted.sum())
         return {
             "precision": 100 * hits / max(made, 1),

@@ -1,53 +1,88 @@
-"""The network up to its candidates as ONNX, checked against PyTorch before it is written."""
+"""A Detectron2 run as ONNX: up to its candidates, or from pixels to final boxes."""
 
+import copy
 import io
 import json
 import logging
 import warnings
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
-from softer_iou.data import list_splits, load_dataset, read_image
+from softer_iou.data import list_splits, load_dataset
 from softer_iou.detectors.detectron2.detector import Detectron2Detector
 from softer_iou.detectors.detectron2.transforms import inference_input
 from softer_iou.detectors.with_branch import judge
 from softer_iou.errors import UserError
 from softer_iou.files import atomic_write
+from softer_iou.inference.export_check import compare, sample_images
 from softer_iou.inference.predictor import Predictor
 from softer_iou.modeling.config import class_head
-from softer_iou.postprocess import Pipeline, Step
+from softer_iou.postprocess import Pipeline, stages
 from softer_iou.postprocess.learned.correction import correct, load_corrector
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-_SIZES = ((480, 640), (375, 251), (123, 517))
-# In each field's own unit: pixels, or a share of 1.
-_TOLERANCES = {"boxes": 0.05, "box_std": 0.05, "next_boxes": 0.05, "next_std": 0.05}
+CANDIDATES_VERSION, WHOLE_VERSION = 1, 2
+# Detectron2's size for an image, and Pillow's bilinear filter, in ONNX's own syntax.
+_RESIZING = """resizing (uint8[height, width, 3] image) => (uint8[h, w, 3] resized, int64[2] original_size) {{
+    original_size = Shape <end = 2> (image)
+    r_sides = Cast <to = 11> (original_size)
+    r_short = Constant <value = double {{{short_edge}}}> ()
+    r_most = Constant <value = double {{{max_size}}}> ()
+    r_half = Constant <value = double {{0.5}}> ()
+    r_one = Constant <value = double {{1}}> ()
+    r_axis = Constant <value = int64[1] {{0}}> ()
+    r_shortest = ReduceMin (r_sides)
+    r_scale = Div (r_short, r_shortest)
+    r_scaled = Mul (r_sides, r_scale)
+    r_longest = ReduceMax (r_scaled)
+    r_excess = Div (r_most, r_longest)
+    r_shrink = Min (r_excess, r_one)
+    r_exact = Mul (r_scaled, r_shrink)
+    r_raised = Add (r_exact, r_half)
+    r_positive = Max (r_raised, r_one)
+    r_size = Cast <to = 7> (r_positive)
+    r_batch = Unsqueeze (image, r_axis)
+    r_resized = Resize <mode = "linear", antialias = 1, exclude_outside = 1, axes = [1, 2]> (r_batch, , , r_size)
+    resized = Squeeze (r_resized, r_axis)
+}}"""
+_NOT_RESIZING = """resizing (uint8[height, width, 3] image) => (uint8[h, w, 3] resized, int64[2] original_size) {
+    original_size = Shape <end = 2> (image)
+    resized = Identity (image)
+}"""
 
 
 class _Graph(nn.Module):
-    """(resized RGB image, original height and width) -> the candidates' fields.
+    """(resized RGB image, original height and width) -> the `fields` of the detections.
 
-    A `correction` step runs inside, so that the file needs no other beside it.
+    Args:
+        pipeline: the run's, which decides whether the IoU branch runs.
+        inside: as much of it as goes into the graph.
+        threshold: the lowest score, if all of it does.
     """
 
-    def __init__(self, detector: Detectron2Detector, correction: Step | None) -> None:
+    def __init__(
+        self, detector: Detectron2Detector, pipeline: Pipeline, inside: Pipeline, threshold: float | None
+    ) -> None:
         super().__init__()
-        self.model, self.detector, self.correction = detector.model, detector, correction
-        optional = detector.with_branch().fields - {"context", "features"}
-        if correction:
-            self.corrector, optional = (
-                load_corrector(correction.setting("weights")),
-                correction.stage.provides,
-            )
-        self.fields = ["boxes", "scores", "classes", *sorted(optional), *["class_scores"] * bool(correction)]
+        self.model, self.detector, self.inside, self.threshold = detector.model, detector, inside, threshold
+        self.branch = detector.heads.iou_branch if pipeline.needs_branch else None
+        files = [step.setting("weights") for step in inside.steps if step.stage.name == "correct"]
+        self.correctors = nn.ModuleList(map(load_corrector, files))
+        optional = (detector.with_branch() if self.branch else detector).fields - {"context", "features"}
+        if inside.steps or threshold is not None:
+            optional = optional.union(*(step.stage.provides for step in inside.steps)) & {
+                "box_std",
+                "pred_iou",
+            }
+            optional |= {"class_scores"}
+        self.fields = ["boxes", "scores", "classes", *sorted(optional)]
 
     def forward(self, image: Tensor, original_size: Tensor) -> tuple[Tensor, ...]:
         channels = image.permute(2, 0, 1).float()
@@ -55,118 +90,120 @@ class _Graph(nn.Module):
         [output] = self.detector.forward(
             [{"image": channels, "height": original_size[0], "width": original_size[1]}]
         )
-        if (branch := self.detector.heads.iou_branch) is not None:
-            output = judge(branch, output)
-        candidates = output.candidates
-        if self.correction:
-            sizes = torch.zeros_like(candidates.boxes[:, :2]) + original_size.flip(0)
-            candidates = correct(candidates.replace(image_wh=sizes), **self.correction.settings)
-        return tuple(getattr(candidates, name) for name in self.fields)
+        found = (judge(self.branch, output) if self.branch else output).candidates
+        found = found.replace(image_wh=torch.zeros_like(found.boxes[:, :2]) + original_size.flip(0))
+        if self.threshold is not None:
+            found = stages.threshold(self.inside(found), self.threshold)
+        elif self.inside.steps:
+            found = correct(found, **self.inside.steps[0].settings)
+        return tuple(getattr(found, name) for name in self.fields)
+
+    def inputs(self, rgb: np.ndarray) -> dict[str, np.ndarray]:
+        channels = inference_input(self.detector.cfg, rgb)["image"]
+        channels = channels.flip(0) if self.detector.cfg.INPUT.FORMAT == "BGR" else channels
+        return {
+            "image": channels.permute(1, 2, 0).contiguous().numpy(),
+            "original_size": np.array(rgb.shape[:2]),
+        }
 
 
-def export_onnx(predictor: Predictor, path: Path, samples: list[Path]) -> None:
-    """Write the model to `path`, unless ONNX Runtime and PyTorch disagree on a test image."""
+def export_onnx(predictor: Predictor, path: Path, samples: list[Path], with_pipeline: bool = False) -> None:
+    """Write the model to `path`, unless ONNX Runtime and PyTorch disagree on a test image.
+
+    Args:
+        with_pipeline: the graph also resizes, and runs the pipeline and the threshold.
+    """
+    _check_exportable(predictor, with_pipeline)
+    import onnx
+
+    cfg, pipeline = cast(Detectron2Detector, predictor.run.detectron2).cfg.clone(), predictor.pipeline
+    cfg.MODEL.DEVICE, cfg.MODEL.PROPOSAL_GENERATOR.NAME = "cpu", "RPN"  # the stock one has ONNX's own NMS
+    cfg.MODEL.SOFTER_IOU.FAST_CONV, cfg.MODEL.SOFTER_IOU.PRECISION = False, "float32"
+    cfg.MODEL.SOFTER_IOU.PIPELINE = "nms"  # the model's own is not run
+    detector = Detectron2Detector.load(cfg, cfg.MODEL.WEIGHTS, predictor.class_names)
+    corrects = [step.stage.name == "correct" for step in pipeline.steps]
+    held = len(corrects) if with_pipeline else sum(corrects[:1])
+    if any(corrects[held:]):
+        raise UserError("`correct` goes into the exported network: put it first, or give --with-pipeline")
+    threshold = predictor.score_threshold if with_pipeline else None
+    graph = _Graph(detector, pipeline, Pipeline(pipeline.steps[:held]), threshold).eval()
+    if not samples and (data := cfg.MODEL.SOFTER_IOU.DATA) and Path(data).exists():
+        samples = [image.path for image in load_dataset(data, list_splits(data)[-1]).images[:2]]
+    images = sample_images(samples)
+    model = _traced(graph, next(iter(images.values())), with_pipeline)
+    sizes = {"short_edge": cfg.INPUT.MIN_SIZE_TEST, "max_size": cfg.INPUT.MAX_SIZE_TEST}
+    about = {
+        "version": WHOLE_VERSION if with_pipeline else CANDIDATES_VERSION,
+        "class_names": predictor.class_names,
+        "pipeline": str(pipeline if with_pipeline else Pipeline(pipeline.steps[held:])),
+        "score_threshold": predictor.score_threshold,
+    }
+    onnx.helper.set_model_props(model, {"softer_iou": json.dumps(about | sizes)})
+    if with_pipeline:
+        _prepend(model, _RESIZING.format(**sizes) if sizes["short_edge"] else _NOT_RESIZING)
+        exact = copy.copy(predictor)  # in float32, as the graph is
+        exact.run = replace(predictor.run, detector=detector.with_branch())
+
+        def expected(rgb: np.ndarray) -> Any:
+            return list(map(exact(rgb).columns().get, graph.fields))
+
+        compare(
+            model.SerializeToString(), images, lambda rgb: {"image": rgb}, expected, exact.score_threshold
+        )
+    else:
+
+        def expected(rgb: np.ndarray) -> Any:
+            return graph(*map(torch.from_numpy, graph.inputs(rgb).values()))
+
+        compare(model.SerializeToString(), images, graph.inputs, expected, class_head(cfg).SCORE_THRESH_TEST)
+    with atomic_write(path) as file:
+        file.write(model.SerializeToString())
+    if cfg.MODEL.MASK_ON or cfg.MODEL.KEYPOINT_ON:
+        logger.warning("The file holds boxes only: the mask and keypoint heads come after the pipeline.")
+
+
+def _check_exportable(predictor: Predictor, with_pipeline: bool) -> None:
     if "context" in predictor.pipeline.needs:
         raise UserError(
             f"the pipeline '{predictor.pipeline}' cannot run on an exported model: `refine` follows the "
             "network's gradient, which ONNX does not hold. Give a --pipeline without it"
         )
+    for step in predictor.pipeline.steps if with_pipeline else ():
+        if step.stage.function.__module__ not in (stages.__name__, correct.__module__):
+            raise UserError(
+                f"ONNX cannot hold the stage {step.stage.name!r}: give a --pipeline without it, or leave out "
+                "--with-pipeline and run the pipeline in Python"
+            )
     if "features" in predictor.pipeline.needs:
         raise UserError("an exported model does not return the box head's features: give another --pipeline")
+    if predictor.run.views:
+        raise UserError(
+            "this run is tuned for tiles or flips, which ONNX does not hold: give its config.yaml"
+        )
     if not (find_spec("onnx") and find_spec("onnxruntime")):
         raise UserError("export needs two more packages: pip install onnx onnxruntime")
+
+
+def _traced(graph: _Graph, rgb: np.ndarray, with_pipeline: bool) -> Any:
     import onnx
 
-    cfg = cast(Detectron2Detector, predictor.run.detectron2).cfg.clone()
-    cfg.MODEL.DEVICE, cfg.MODEL.PROPOSAL_GENERATOR.NAME = "cpu", "RPN"  # the stock one has ONNX's own NMS
-    cfg.MODEL.SOFTER_IOU.FAST_CONV, cfg.MODEL.SOFTER_IOU.PRECISION = False, "float32"
-    cfg.MODEL.SOFTER_IOU.PIPELINE = "nms"  # the graph ends before it
-    steps = list(predictor.pipeline.steps)
-    correction = steps.pop(0) if steps and steps[0].stage.name == "correct" else None
-    if any(step.stage.name == "correct" for step in steps):
-        raise UserError("`correct` goes into the exported network, so it must be the pipeline's first stage")
-    graph = _Graph(Detectron2Detector.load(cfg, cfg.MODEL.WEIGHTS, predictor.class_names), correction).eval()
-    if not samples and (data := cfg.MODEL.SOFTER_IOU.DATA) and Path(data).exists():
-        samples = [image.path for image in load_dataset(data, list_splits(data)[-1]).images[:2]]
-    images = _test_images(samples)
-    axes = {"image": {0: "height", 1: "width"}} | {name: {0: "candidates"} for name in graph.fields}
-    buffer = io.BytesIO()
+    image, buffer = "resized" if with_pipeline else "image", io.BytesIO()
+    axes = {image: {0: "height", 1: "width"}} | {name: {0: "candidates"} for name in graph.fields}
     with warnings.catch_warnings(action="ignore"):  # tracing warns of every check that it leaves out
         torch.onnx.export(
-            graph, _inputs(graph, images["scene 640×480"]), buffer,  # type: ignore[arg-type]
-            dynamo=False, opset_version=17, input_names=["image", "original_size"], output_names=graph.fields,
-            dynamic_axes=axes,
+            graph, tuple(map(torch.from_numpy, graph.inputs(rgb).values())), buffer,  # type: ignore[arg-type]
+            dynamo=False, opset_version=18 if with_pipeline else 17, input_names=[image, "original_size"],
+            output_names=graph.fields, dynamic_axes=axes,
         )  # fmt: skip
-    model = onnx.load_from_string(buffer.getvalue())
-    about = {
-        "version": FORMAT_VERSION,
-        "class_names": predictor.class_names,
-        "pipeline": str(Pipeline(steps)),
-        "score_threshold": predictor.score_threshold,
-        "short_edge": cfg.INPUT.MIN_SIZE_TEST,
-        "max_size": cfg.INPUT.MAX_SIZE_TEST,
-    }
-    onnx.helper.set_model_props(model, {"softer_iou": json.dumps(about)})
-    content = model.SerializeToString()
-    _compare(graph, content, images)
-    with atomic_write(path) as file:
-        file.write(content)
-    if cfg.MODEL.MASK_ON or cfg.MODEL.KEYPOINT_ON:
-        logger.warning("The file holds boxes only: the mask and keypoint heads come after the pipeline.")
+    return onnx.load_from_string(buffer.getvalue())
 
 
-def _test_images(samples: list[Path]) -> dict[str, np.ndarray]:
-    """Each sample, or else coloured blocks, at several sizes; and an empty scene."""
-    blocks = np.random.default_rng(0).integers(0, 256, (5, 6, 3), np.uint8).repeat(32, 0).repeat(32, 1)
-    sources = [read_image(sample) for sample in samples] or [blocks]
-    images = {
-        f"scene {width}×{height}": np.array(
-            Image.fromarray(sources[i % len(sources)]).resize((width, height))
-        )
-        for i, (height, width) in enumerate(_SIZES)
-    }
-    images |= {str(sample): rgb for sample, rgb in zip(samples, sources, strict=False)}
-    return images | {"empty scene": np.full((300, 400, 3), 128, np.uint8)}
+def _prepend(model: Any, text: str) -> None:
+    """Put the graph in `text`, whose outputs are the model's inputs, before the model."""
+    import onnx
 
-
-def _inputs(graph: _Graph, rgb: np.ndarray) -> tuple[Tensor, Tensor]:
-    cfg = graph.detector.cfg
-    channels = inference_input(cfg, rgb)["image"]
-    channels = channels.flip(0) if cfg.INPUT.FORMAT == "BGR" else channels
-    return channels.permute(1, 2, 0).contiguous(), torch.tensor(rgb.shape[:2])
-
-
-def _compare(graph: _Graph, content: bytes, images: dict[str, np.ndarray]) -> None:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    runtime = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-    floor, compared = class_head(graph.detector.cfg).SCORE_THRESH_TEST, 0
-    tolerance = [_TOLERANCES.get(name, 2e-3) for name in graph.fields]
-    for name, rgb in images.items():
-        inputs = _inputs(graph, rgb)
-        found = runtime.run(None, {"image": inputs[0].numpy(), "original_size": inputs[1].numpy()})
-        theirs, ours = (
-            torch.column_stack(
-                [torch.as_tensor(c) / t for c, t in zip(columns, tolerance, strict=True)]
-            ).double()
-            for columns in (found, graph(*inputs))
-        )
-        # Rounding may move a candidate across the score floor or a proposal across the RPN's cut. In an
-        # empty scene all proposals tie, so the survivors are arbitrary, and only the best score counts.
-        if name == "empty scene":
-            best = [float(max([floor / tolerance[1], *rows[:, 4]])) * tolerance[1] for rows in (theirs, ours)]
-            agreed = abs(best[0] - best[1]) < 0.05
-        else:
-            same = int((torch.cdist(ours, theirs, torch.inf) <= 1).any(1).sum())
-            agreed, compared = same >= 0.95 * max(len(ours), len(theirs)) - 1, compared + same
-        if not agreed:
-            raise UserError(f"ONNX Runtime and PyTorch disagree on {name}, so nothing was written")
-        logger.info(
-            "%s: %d candidates in PyTorch, %d in ONNX Runtime; they agree.", name, len(ours), len(theirs)
-        )
-    if not compared:
-        raise UserError(
-            "the model finds nothing in the test images, so nothing was checked: give --sample IMAGE"
-        )
+    first, graph = onnx.parser.parse_graph(text), model.graph
+    for node in reversed(first.node):
+        graph.node.insert(0, node)
+    del graph.input[:]
+    graph.input.extend(first.input)

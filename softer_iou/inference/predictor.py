@@ -1,10 +1,12 @@
 """Detection on new images."""
 
+import logging
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import overload
+from typing import Any, overload
 
 import numpy as np
 import torch
@@ -13,12 +15,18 @@ from softer_iou.data import read_image
 from softer_iou.data.class_map import listed, pair_names
 from softer_iou.detectors import InputImage
 from softer_iou.detectors.module import FrozenModel
-from softer_iou.detectors.opening import open_run, tuned_settings
+from softer_iou.detectors.opening import as_tuned, open_run
 from softer_iou.detectors.protocol import in_calls, with_image_size
 from softer_iou.errors import UserError
 from softer_iou.evaluation.class_reading import check_numbering
 from softer_iou.postprocess import Context, Detections, Pipeline
+from softer_iou.postprocess.fields import SOURCE_FIELDS
+from softer_iou.postprocess.parser import NO_STEPS
 
+logger = logging.getLogger(__name__)
+
+_FAR_LARGER = 2.5  # times the side of the training images
+_USUAL_SIDE = 1333  # pixels, for a run that does not record that side
 Image = str | os.PathLike[str] | np.ndarray
 
 
@@ -52,6 +60,7 @@ class Predictor:
         pipeline, score_threshold: in place of the run's.
         device: "cpu" or "cuda"; by default CUDA where the machine has it.
         model: for a run that was fitted to a `ModuleDetector`, that detector.
+        tile, flip: detect in tiles of this side (0 for none), and in the mirror image too; by default as tuned.
 
     Attributes:
         class_names: what `Detections.classes` index.
@@ -64,18 +73,22 @@ class Predictor:
         score_threshold: float | None = None,
         device: str = "auto",
         model: FrozenModel | None = None,
+        tile: int | None = None,
+        flip: bool | None = None,
     ) -> None:
         if score_threshold is not None and math.isnan(score_threshold):
             raise UserError("the score threshold must be a number, not nan")
-        self.run = open_run(Path(run), device, model)
-        self.class_names = self.run.class_names
-        spec, threshold = (
-            (pipeline, self.run.score_threshold) if pipeline else tuned_settings(Path(run), self.run)
-        )
-        self.pipeline = Pipeline(spec)
-        self.score_threshold = threshold if score_threshold is None else score_threshold
+        run = Path(run)
+        opened = open_run(run, device, model)
+        opened = opened if pipeline else as_tuned(run, opened)
+        self.run = replace(opened, views=opened.views.changed(tile, flip))
+        self.class_names, self._has_noted_size = self.run.class_names, False
+        self.pipeline = Pipeline(pipeline or self.run.configured or self.run.given or NO_STEPS)
+        self.score_threshold = self.run.score_threshold if score_threshold is None else score_threshold
         if self.run.detector:
-            self.pipeline.check(self.run.detector.fields | {"image_wh"})
+            self.pipeline.check(self.run.views.around(self.run.detector).fields | {"image_wh"})
+        elif tile or flip:
+            raise UserError("tiles and flips run a detector, and this run was fitted to a results file")
         if self.run.detectron2:
             self.run.detectron2.heads.keep_features = "features" in self.pipeline.needs
 
@@ -97,12 +110,17 @@ class Predictor:
         return self._detect([as_input(images, self.run.white_level)])[0]
 
     def improve(
-        self, detections: Detections, width: float, height: float, class_names: Sequence[str] | None = None
+        self,
+        detections: Detections | Sequence[Detections],
+        width: float,
+        height: float,
+        class_names: Any = None,
     ) -> Detections:
-        """Apply a run that was fitted to a results file to that detector's boxes in one more image.
+        """Apply a run that was fitted to results files to those detectors' boxes in one more image.
 
         Args:
-            detections: in the pixels of an image of that `width` and `height`.
+            detections: in the pixels of an image of that `width` and `height`. An ensemble takes a list, in
+                the order of its files, and then also a list of `class_names`.
             class_names: what their `classes` index. Without it they are the category ids of the fitted file
                 or, if that named its classes, positions in this predictor's `class_names`.
 
@@ -111,35 +129,56 @@ class Predictor:
         """
         if self.run.detector is not None:
             raise UserError("this run has a detector of its own: give other boxes to IoUNet")
-        check_given(detections, self.pipeline)
         if not (0 < width < math.inf and 0 < height < math.inf):
             raise UserError(f"the image's width and height must be positive, not {width} and {height}")
-        given, by_id = detections.to("cpu"), all(key.lstrip("-").isdecimal() for key in self.run.class_map)
+        parts: Any = detections if self.run.sources and isinstance(detections, list | tuple) else [detections]
+        self.run.check_sources(len(parts))
+        names = (class_names or [None] * len(parts)) if self.run.sources else [class_names]
+        if len(names) != len(parts) or any(isinstance(own, str) for own in names):
+            raise UserError("class_names must be a list of names, and for an ensemble one for each detector")
+        own = [self._with_own_classes(*each) for each in zip(parts, names, self.run.class_maps, strict=True)]
+        return self.finish(Detections.join_sources(own) if self.run.sources else own[0], (width, height))
+
+    def _with_own_classes(
+        self, detections: Detections, class_names: Sequence[str] | None, class_map: Mapping[str, str]
+    ) -> Detections:
+        check_given(detections, self.pipeline)
+        given, by_id = detections.to("cpu"), all(key.lstrip("-").isdecimal() for key in class_map)
         ids, places = given.classes.unique(return_inverse=True)
         names = self.class_names if class_names is None else class_names
         if class_names is None and by_id:
             labels = [str(index) for index in ids.tolist()]
-            check_numbering(labels, self.run.class_map, "Give the detector's class_names.")
+            check_numbering(labels, class_map, "Give the detector's class_names.")
         elif len(ids) and not 0 <= ids[0] <= ids[-1] < len(names):
             raise UserError(
                 f"a class is not among the {len(names)} class names: give the detector's as class_names"
             )
         else:
             labels = [names[index] for index in ids.tolist()]
-        class_map = {} if class_names is None and not by_id else self.run.class_map
+        class_map = {} if class_names is None and not by_id else class_map
         if max(pair_names(names, self.class_names, class_map), default=-1) < 0:
             raise UserError(f"none of class_names is among the run's classes, {listed(self.class_names)}")
-        own = pair_names(labels, self.class_names, class_map)
-        classes = torch.tensor(own, dtype=torch.int64)[places]
-        return self.finish(given.replace(classes=classes)[classes >= 0], (width, height))
+        classes = torch.tensor(pair_names(labels, self.class_names, class_map), dtype=torch.int64)[places]
+        return given.replace(classes=classes)[classes >= 0]
 
     def finish(
         self, candidates: Detections, wh: tuple[float, float], context: Context | None = None
     ) -> Detections:
         """The pipeline and the threshold, on one image's candidates with this predictor's classes."""
         final = self.pipeline(with_image_size(candidates.to("cpu"), wh), context)
-        return final[final.scores >= self.score_threshold].replace(voters=None, image_wh=None)
+        return final[final.scores >= self.score_threshold].replace(
+            **dict.fromkeys(["voters", "image_wh", *SOURCE_FIELDS])
+        )
 
     def _detect(self, images: list[InputImage]) -> list[Detections]:
+        self.run.check_detects()
+        side, usual = max(max(image.wh) for image in images), self.run.image_side or _USUAL_SIDE
+        if side > _FAR_LARGER * usual and not (self.run.views.tile or self._has_noted_size):
+            self._has_noted_size = True
+            logger.warning(
+                "An image is %d pixels long, and this model is used to about %d, so it is shrunk %.0f times as "
+                "far. To find objects that are small in it, give --tile %d (tile=%d in Python).",
+                *(side, usual, side / usual, usual, usual),
+            )
         pairs = zip(self.run.detector_for(self.pipeline)(images), images, strict=True)
         return [self.finish(output.candidates, image.wh, output.context) for output, image in pairs]

@@ -75,7 +75,7 @@ def video_writer(path: Path, rate: Fraction, comment: str = "") -> Iterator[Call
     with atomic_write(path) as file, av.open(file, "w", format="mp4") as container:
         container.metadata["comment"] = comment
         stream = container.add_stream(
-            "libx264", rate=rate.limit_denominator(1001), options={"preset": "fast"}
+            "libx264", rate=rate.limit_denominator(1001), options={"preset": "superfast"}
         )
         assert isinstance(stream, VideoStream)
         codec = stream.codec_context

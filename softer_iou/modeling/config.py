@@ -45,6 +45,9 @@ def add_softer_iou_config(cfg: CfgNode) -> None:
             "CLASS_NAMES": [],  # the model's classes in its own order, and then any that it lacks
             "RENAMED_FROM": [],  # the checkpoint's own names, where CLASS_NAMES replaces them
             "WHITE_LEVEL": FULL_RANGE,  # the value of a 16-bit image that becomes white; 0 takes the data's
+            "TILE": 0,  # detect in tiles of this side, in the image's pixels; 0 is none
+            "FLIP": False,  # also detect in the mirror image
+            "IMAGE_SIDE": 0,  # the usual long side of the training images; 0 is unknown
             "TUNED_ON": "",  # a hash of the weights that PIPELINE was tuned on
             "PRECISION": "float32",  # or "bfloat16", or "auto" for that where the processor has it
             "FAST_CONV": False,  # channels-last memory, folded batch norms and Winograd's convolution

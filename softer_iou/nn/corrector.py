@@ -18,7 +18,9 @@ from torch import Tensor, nn
 from softer_iou.ops.geometry import paired_iou, sides
 from softer_iou.ops.neighbours import summarize_neighbours
 
-INPUTS = ("box_std", "pred_iou", "next_boxes", "next_std", "next_iou", "next_scores")  # those it can read
+# The optional fields that it can read.
+INPUTS = ("box_std", "pred_iou", "next_boxes", "next_std", "next_iou", "next_scores", "sources")
+MAX_SOURCES = 16
 
 _OUTWARD, _FAR_BORDER = torch.tensor([-1.0, -1, 1, 1]), torch.tensor([0.0, 0, 1, 1])  # of each edge
 _TYPICAL_LOG_STD = -2.7  # of an edge, in sides of its box
@@ -77,7 +79,11 @@ def gather_evidence(columns: Mapping[str, Tensor], inputs: tuple[str, ...]) -> E
     if "next_boxes" in given:
         moves.append(boxes - start)
         features += [10 * moves[-1] / size * _OUTWARD, 10 * moves[-1].abs() / size]
-    neighbours = summarize_neighbours(start, prior, columns["classes"], columns["images"])
+    images = columns["images"]
+    if "sources" in given:  # each detector has habits of its own, and its own boxes as neighbours
+        images = images * MAX_SOURCES + columns["sources"]
+        features.append(3.0 * (given["sources"][:, None] == torch.arange(MAX_SOURCES)))
+    neighbours = summarize_neighbours(start, prior, columns["classes"], images)
     features += [5 * neighbours[:, :4], 2 * (1 + neighbours[:, 4:]).log()]
     table = torch.cat(features, 1).nan_to_num().clamp(-8, 8)
     return Evidence(table, columns["classes"], start, torch.stack(moves, 2), prior, image_sides)

@@ -39,7 +39,7 @@ class IoUBranch(nn.Module):
             the detector's own at most, and the lowest IoU of either.
         loss_weight, regress_loss_weight: of the losses on the IoU, and of those on the better box.
         feature_gradient: the share of its losses' gradient that reaches `features`.
-        copy_iou: in `describe`, a box that overlaps a better one by more shares that one's judgement.
+        copy_iou: in `describe`, a box that overlaps a better one, of any class, by more shares its judgement.
         finer_feature: the name and channels of a map at half the finest stride, for the band head's edges.
     """
 
@@ -70,7 +70,7 @@ class IoUBranch(nn.Module):
             raise UserError(f"IOU.FEATURE_GRADIENT is {feature_gradient}; give a share from 0 to 1")
         if not 0 < copy_iou <= 1:
             raise UserError(f"IOU.COPY_IOU is {copy_iou}; give an IoU above 0, or 1 to judge every candidate")
-        self.copy_iou, self.agnostic = copy_iou, True
+        self.copy_iou = copy_iou
         self.in_features, self.pooler, self.margin = list(in_features), pooler, margin
         self.in_channels, self.num_classes, self.feature_gradient = in_channels, num_classes, feature_gradient
         self.loss_weights = loss_weight, regress_loss_weight
@@ -158,9 +158,7 @@ class IoUBranch(nn.Module):
         """
         given, given_classes, places = boxes, classes, None
         if scores is not None and self.copy_iou < 1:
-            leaders, places = group_copies(
-                boxes, scores, images if self.agnostic else images * 1000 + classes, self.copy_iou
-            )
+            leaders, places = group_copies(boxes, scores, images, self.copy_iou)
             boxes, classes, images, scores = (column[leaders] for column in (boxes, classes, images, scores))
         origins = None if scores is None else torch.stack([scores, torch.zeros_like(scores)], 1).to(boxes)
         inside = None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from softer_iou.errors import UserError
-from softer_iou.ops.pooling import prroi_pool_pyramid
+from softer_iou.ops.pooling import prroi_pool_pyramid, roi_align_pyramid
 
 POOLER_TYPES = ("PrRoI", "ROIAlignV2", "ROIAlign", "ROIPool")
 
@@ -54,6 +54,11 @@ class PyramidPooler(nn.Module):
         size = size or (self.output_size, self.output_size)
         if self.pooler_type == "PrRoI":
             return prroi_pool_pyramid(features, boxes, images, levels, size, self.scales)
+        aligned = self.pooler_type == "ROIAlignV2"
+        if self.pooler_type != "ROIPool" and boxes.is_cpu and not torch.jit.is_tracing():
+            return roi_align_pyramid(
+                features, boxes, images, levels, size, self.scales, self.sampling_ratio, aligned
+            )
         from torchvision.ops import roi_align, roi_pool  # an optional package
 
         rois = torch.cat([images[:, None].to(boxes), boxes], 1)
@@ -63,6 +68,5 @@ class PyramidPooler(nn.Module):
             if self.pooler_type == "ROIPool":
                 pooled[rows] = roi_pool(level.float(), rois[rows], size, scale)
             else:
-                aligned = self.pooler_type == "ROIAlignV2"
                 pooled[rows] = roi_align(level.float(), rois[rows], size, scale, self.sampling_ratio, aligned)
         return pooled

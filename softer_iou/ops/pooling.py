@@ -102,6 +102,34 @@ def prroi_pool_pyramid(
     return pooled.to(features[0].dtype)
 
 
+def roi_align_pyramid(
+    features: Sequence[Tensor], boxes: Tensor, images: Tensor, levels: Tensor, size: tuple[int, int],
+    spatial_scales: Sequence[float], sampling_ratio: int, aligned: bool,
+) -> Tensor:  # fmt: skip
+    """torchvision's `roi_align` for upright boxes on the CPU, in float32, as `prroi_pool_pyramid` is called.
+
+    Its mean over a grid of samples is separable too, so the same kernel applies it, many times faster.
+    """
+    if not _are_sound(boxes, images, len(features[0])):
+        raise _unsound(len(features[0]))
+    maps = [level.permute(0, 2, 3, 1).float().contiguous() for level in features]
+    cells = boxes.detach().float() * torch.tensor(spatial_scales)[levels, None] - (0.5 if aligned else 0.0)
+    if not aligned:
+        cells = torch.cat([cells[:, :2], cells[:, 2:].maximum(cells[:, :2] + 1)], 1)
+    map_sizes = _map_sizes(maps, levels)[levels]
+    low, step, first, count = _spans(cells, map_sizes, size)
+    samples = torch.full_like(step, sampling_ratio) if sampling_ratio > 0 else step.ceil().clamp(min=1)
+    limit, under = map_sizes.T[:, :, None], torch.arange(int(F.pad(count.flatten(), (0, 1)).max()))
+    weights = torch.zeros(*low.shape, len(under))
+    for sample in range(int(F.pad(samples.flatten(), (0, 1)).max())):
+        place = low + (sample + 0.5) * step / samples
+        counts = (sample < samples) & (place >= -1) & (place <= limit) & ((step > 0) | (sampling_ratio > 0))
+        distance = (place.clamp(min=0).minimum(limit - 1) - first)[..., None] - under
+        weights += (1 - distance.abs()).clamp(min=0) * (counts / samples)[..., None]
+    ys, xs = _by_axis(first, count, weights, size)
+    return CpuContraction.apply(images, levels, *ys, *xs, *maps)
+
+
 @cache
 def has_triton() -> bool:
     """Whether Triton can run here. It builds its launcher with a C compiler and Python's headers."""
@@ -160,7 +188,11 @@ def _taps(spans: _Spans, widest: Any, size: tuple[int, int]) -> tuple[Taps, Taps
     cells = first[..., None] + torch.arange(widest, device=low.device)
     upper, lower = _hat_integral(torch.stack([low + step, low])[..., None] - cells).unbind()
     inverse_step = (step > 0) / torch.where(step > 0, step, 1)
-    xs, ys = zip(first.long(), count, (upper - lower) * inverse_step[..., None], strict=True)
+    return _by_axis(first, count, (upper - lower) * inverse_step[..., None], size)
+
+
+def _by_axis(first: Tensor, count: Tensor, weights: Tensor, size: tuple[int, int]) -> tuple[Taps, Taps]:
+    xs, ys = zip(first.long(), count, weights, strict=True)
     return Taps(*(part[:, : size[0]] for part in ys)), Taps(*(part[:, : size[1]] for part in xs))
 
 

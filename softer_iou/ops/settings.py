@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from math import inf
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 METHODS = ("linear", "gaussian", "gompertz")
@@ -22,14 +22,21 @@ _POSITIVE: _Rule = (lambda value: 1e-30 < value < 1e30, "above 0 and finite")
 _NOT_NEGATIVE: _Rule = (lambda value: 0 <= value < inf, "0 or more, and finite")
 _COUNT: _Rule = (lambda value: isinstance(value, Integral) and int(value) >= 0, "a whole number, 0 or more")
 
+
+def _are_weights(values: Any) -> bool:
+    are_numbers = isinstance(values, list | tuple) and all(isinstance(value, Real) for value in values)
+    return are_numbers and all(0 <= value < inf for value in values) and any(values)
+
+
 _RULES: dict[str, _Rule] = {
     "method": (METHODS.__contains__, f"one of {', '.join(METHODS)}"),
     "overlap": (OVERLAPS.__contains__, f"one of {', '.join(OVERLAPS)}"),
+    "source_weights": (_are_weights, "a list of finite numbers, 0 or more, and not all 0"),
     "b": (lambda value: 0.01 <= value <= 1e30, "0.01 or more, and finite"),
     **dict.fromkeys(["iou_threshold", "vote_threshold", "weight", "score_weight", "strength"], _FRACTION),
     **dict.fromkeys(["sigma", "sigma_t", "c", "scale"], _POSITIVE),
     **dict.fromkeys(["min_score", "iou_power", "score_power", "power", "step_size"], _NOT_NEGATIVE),
-    **dict.fromkeys(["max_output", "k", "top", "steps"], _COUNT),
+    **dict.fromkeys(["max_output", "k", "top", "steps", "index"], _COUNT),
 }
 
 

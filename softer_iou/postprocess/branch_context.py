@@ -60,12 +60,12 @@ class BranchContext:
             )
         return self._branch.head.iou(output.raw_iou)
 
-    def describe(self, detections: Detections) -> Detections:
-        """`detections`, from any detector, with the fields of the IoU branch."""
+    def describe(self, detections: Detections, are_labels: bool = False) -> Detections:
+        """`detections`, from any detector, with the fields of the IoU branch. Labels' scores are not read."""
         if not torch.onnx.is_in_onnx_export() and len(detections) > _BOXES_AT_ONCE:
             parts = range(0, len(detections), _BOXES_AT_ONCE)
             return Detections.cat(
-                [self.describe(detections[start : start + _BOXES_AT_ONCE]) for start in parts]
+                [self.describe(detections[start : start + _BOXES_AT_ONCE], are_labels) for start in parts]
             )
         boxes, images, maps = detections.boxes, detections.images, self._maps
         scale = self.input_scale.repeat(1, 2)[images]
@@ -76,7 +76,7 @@ class BranchContext:
                 detections.classes,
                 images,
                 maps.input_wh,
-                detections.class_scores,
+                None if are_labels else detections.class_scores,
             )
         if "next_boxes" in fields:
             moved = clip(fields["next_boxes"] / scale, maps.image_wh[images])

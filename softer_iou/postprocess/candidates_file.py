@@ -11,7 +11,7 @@ from softer_iou.files import atomic_write
 from softer_iou.postprocess.detections import Detections
 from softer_iou.postprocess.fields import FIELDS, STORED_FIELDS, Kind, narrowed
 
-VERSION = 1
+VERSION = 2  # a file without `sources` is written as version 1, which it also is
 # A file may unpack to this many bytes, or to this many times its own size. Real boxes pack to about a half.
 MAX_UNPACKED_BYTES, MAX_PACKING = 2**27, 20
 MAX_LABELS = 5_000_000  # of images, and of classes
@@ -46,7 +46,7 @@ class Candidates:
         arrays |= {name: np.array(getattr(self, name), dtype=str) for name in _LABELS}
         arrays |= {"key": self.key, "network_ms": self.network_ms, "iou_head_ms": self.iou_head_ms}
         with atomic_write(path) as file:
-            np.savez(file, allow_pickle=False, version=VERSION, **arrays)
+            np.savez(file, allow_pickle=False, version=VERSION if "sources" in arrays else 1, **arrays)
 
     @classmethod
     def load(cls, path: str | Path) -> "Candidates":
@@ -65,8 +65,8 @@ class Candidates:
     def _from_arrays(cls, arrays: np.lib.npyio.NpzFile) -> "Candidates":
         if missing := [name for name in _REQUIRED if name not in arrays]:
             raise ValueError(f"it lacks {', '.join(missing)}")
-        if (version := arrays["version"].item()) != VERSION:
-            raise ValueError(f"it has version {version}, and this release reads version {VERSION}")
+        if (version := arrays["version"].item()) not in (1, VERSION):
+            raise ValueError(f"it has version {version}, and this release reads up to version {VERSION}")
         labels = {name: _labels(name, arrays[name]) if name in arrays else [] for name in _LABELS}
         for name in _PER_IMAGE:
             if len(labels[name]) not in (0, len(labels["image_ids"])):

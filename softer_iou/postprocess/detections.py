@@ -5,16 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from softer_iou.errors import UserError
+from softer_iou.ops.fusion import tile_overlaps
 from softer_iou.ops.host import move
 from softer_iou.postprocess import moving
 from softer_iou.postprocess.convertible import Convertible
-from softer_iou.postprocess.fields import FIELDS, OPTIONAL_FIELDS, SECOND_REGRESSION, as_column, as_tensor
+from softer_iou.postprocess.fields import (
+    FIELDS,
+    OPTIONAL_FIELDS,
+    SECOND_REGRESSION,
+    SOURCE_FIELDS,
+    as_column,
+    as_tensor,
+)
 
 # True while a pipeline runs a stage. A stage improves a box in its place, so what was known of it holds.
 INSIDE_STAGE = ContextVar("inside_stage", default=False)
@@ -51,6 +59,9 @@ class Detections(Convertible):
             None. The stage `regress` puts them in the place of `boxes`, `box_std` and `pred_iou`.
         next_scores: (n,) a second score for the row's class, or None. The stage `reclassify` mixes it in.
         image_wh: (n, 2) width and height of each row's image in pixels, or None.
+        sources, share: (n,) which tile, flip or detector gave each row, and its weight in merging; or None.
+        tile, tile_overlap: (n, 4) the part of the image that the row's source saw, and how far a neighbour
+            reaches into it at each edge, which is negative at the image's border; or None.
         voters: set by the first suppressor of a pipeline, for the voting stages.
     """
 
@@ -67,6 +78,10 @@ class Detections(Convertible):
     next_iou: Tensor | None = None
     next_scores: Tensor | None = None
     image_wh: Tensor | None = None
+    sources: Tensor | None = None
+    share: Tensor | None = None
+    tile: Tensor | None = None
+    tile_overlap: Tensor | None = None
     voters: Voters | None = None
 
     def __init__(
@@ -110,6 +125,42 @@ class Detections(Convertible):
     def join_images(cls, parts: Sequence[Detections]) -> Detections:
         """The rows of all `parts`, each of one image, with its position as `images`. It undoes `by_image`."""
         return cls.cat([part.replace(images=torch.full_like(part.images, i)) for i, part in enumerate(parts)])
+
+    @classmethod
+    def join_sources(cls, parts: Sequence[Detections]) -> Detections:
+        """Several detectors' rows for the same images and classes, for the stages `fuse` and `wbf`.
+
+        Each part's position becomes `sources`. Optional fields that some parts lack are left out.
+        """
+        shared = frozenset(OPTIONAL_FIELDS).intersection(*(part.fields for part in parts if len(part)))
+        return cls.cat(
+            [
+                part.replace(
+                    **dict.fromkeys(part.fields - shared)
+                    | {"sources": torch.full_like(part.images, index), "share": [1 / len(parts)] * len(part)}
+                )
+                for index, part in enumerate(parts)
+            ]
+        )
+
+    @classmethod
+    def from_tiles(cls, parts: Sequence[Detections], windows: Any) -> Detections:
+        """One image's rows, from those of its tiles. A pipeline runs on each tile, and then merges them.
+
+        Args:
+            parts: in each tile's own pixels, at the image's scale.
+            windows: (tiles, 4) x1, y1, x2, y2 of each tile in the image. One may be the whole image.
+        """
+        windows = as_column("tile", windows, len(parts), torch.device("cpu"))
+        try:
+            overlaps = tile_overlaps(windows)
+        except ValueError as error:
+            raise UserError(str(error)) from error
+        joined = cls.join_sources(parts)
+        own = cast(Tensor, joined.sources).cpu()
+        joined = joined.replace(**dict.fromkeys(SOURCE_FIELDS)).shift(windows[own, :2])
+        placed = {"tile": windows[own], "tile_overlap": overlaps[own].float()}
+        return joined.replace(sources=own, share=torch.ones(len(own)), **placed)
 
     def by_image(self, count: int) -> list[Detections]:
         """One entry for each of the images 0 to `count` − 1, with `images` 0 and no `voters`.

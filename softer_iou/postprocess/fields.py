@@ -74,7 +74,16 @@ FIELDS = {
     "image_wh": Field(
         Kind.SIZE, (2,), "the width and height of each box's image (image_wh), which come from the image"
     ),
+    "sources": Field(Kind.ID, (), "each box's source (sources), which comes from `Detections.join_sources`"),
+    "share": Field(
+        Kind.NUMBER, (), "its source's weight (share), which comes from `Detections.join_sources`"
+    ),
+    "tile": Field(Kind.BOX, (4,), "each box's tile (tile), which comes from `Detections.from_tiles`"),
+    "tile_overlap": Field(
+        Kind.EDGE_LENGTHS, (4,), "its tile's overlaps (tile_overlap), which come from `Detections.from_tiles`"
+    ),
 }
+SOURCE_FIELDS = ("sources", "share", "tile", "tile_overlap")  # boxes lose these when they are merged
 OPTIONAL_FIELDS = tuple(name for name, field in FIELDS.items() if field.optional)
 STORED_FIELDS = tuple(name for name, field in FIELDS.items() if field.stored)
 BRANCH_FIELDS = tuple(name for name, field in FIELDS.items() if field.from_branch)

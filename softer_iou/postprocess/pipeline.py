@@ -12,10 +12,12 @@ from softer_iou.ops.arguments import check_size
 from softer_iou.postprocess.context import Context
 from softer_iou.postprocess.detections import INSIDE_STAGE, Detections
 from softer_iou.postprocess.fields import BRANCH_FIELDS, FIELDS
+from softer_iou.postprocess.merging import MERGING, capped_by_area, in_each_view
 from softer_iou.postprocess.parser import NO_STEPS, Step, parse
 from softer_iou.postprocess.stages import best_first
 
-_CONTEXT = "the network itself (context), that is, a running model with the IoU head"
+_CONTEXT = "the network itself (context), that is, a running model with the IoU head, without tiles or flips"
+[_FUSE] = parse("fuse")
 _HOW_TO_MOVE = (
     ". If you moved the boxes with replace(boxes=...), which drops it, use shift, scale or flip instead"
 )
@@ -27,6 +29,9 @@ class Pipeline:
     It is built from such a string, which is checked here and raises UserError if it is bad, or from steps.
     `str(pipeline)` gives the string in a standard spelling, and `a | b` is one pipeline after another.
     `Pipeline([])`, written "as_given", only sorts.
+
+    Stages before `fuse` or `wbf` run on each source alone. Tiles and flips are fused after the last stage, if
+    the pipeline does not merge them itself.
 
     Attributes:
         steps: each stage with its settings, as written.
@@ -42,6 +47,11 @@ class Pipeline:
         self.steps: tuple[Step, ...] = tuple(steps or () if are_steps else parse(given))
         self.needs_probabilities = any(step.multiplies_scores for step in self.steps)
         self._plan = _bring_top_forward(self.steps)
+        self._merges_at = next((i for i, step in enumerate(self._plan) if step.stage.name in MERGING), None)
+        if any("context" in step.needs for step in self._plan[: self._merges_at or 0]):
+            raise UserError(
+                "a stage that runs the network, such as `refine`, cannot come before boxes are merged"
+            )
         self._needed_by: dict[str, str] = {}
         provided: set[str] = set()
         for step in self.steps:
@@ -81,9 +91,22 @@ class Pipeline:
             check_size(len(detections), detections.images)
         except ValueError as error:
             raise UserError(str(error)) from error
-        for step in self._plan:
-            detections = _run(step, detections, context)
-        return best_first(detections)
+        if self._merges_at is None and detections.tile is not None:
+            return self._over_tiles(detections)
+        first = self._plan[: self._merges_at or 0]
+        if first:
+            detections = in_each_view(detections, lambda views: _run_all(first, views, None))
+        return best_first(_run_all(self._plan[len(first) :], detections, context))
+
+    def _over_tiles(self, detections: Detections) -> Detections:
+        """All stages on each tile or flip, then `fuse`. A `calibrate` at the end calibrates the merged σ."""
+        calibration = self.steps[-1:] if self.steps and self.steps[-1].stage.name == "calibrate" else ()
+        merging = Pipeline([*self.steps[: len(self.steps) - len(calibration)], _FUSE, *calibration])
+        merged, caps = (
+            merging(detections),
+            [step.setting("k") for step in self.steps if step.stage.name == "top"],
+        )
+        return capped_by_area(merged, detections, min(caps)) if caps else merged
 
     def __or__(self, other: Pipeline | str) -> Pipeline:
         return Pipeline(self.steps + Pipeline(other).steps)
@@ -105,6 +128,12 @@ class Pipeline:
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return Pipeline, (str(self),)
+
+
+def _run_all(steps: Iterable[Step], detections: Detections, context: Context | None) -> Detections:
+    for step in steps:
+        detections = _run(step, detections, context)
+    return detections
 
 
 def _run(step: Step, detections: Detections, context: Context | None) -> Detections:

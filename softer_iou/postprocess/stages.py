@@ -9,6 +9,7 @@ from torch import Tensor
 
 from softer_iou import ops
 from softer_iou.errors import UserError
+from softer_iou.ops import graph
 from softer_iou.ops.geometry import paired_iou
 from softer_iou.ops.host import move
 from softer_iou.ops.settings import check_settings
@@ -21,10 +22,16 @@ built_in = partial(register_stage, check=check_settings)
 suppressor = partial(built_in, suppresses=True, stops_early=True)
 
 
+def _operators() -> Any:
+    """The kernels or, while a pipeline is exported, their graph forms."""
+    return graph if torch.jit.is_tracing() else ops
+
+
 def best_first(d: Detections, k: int | None = None) -> Detections:
     """The finite rows by image and then by score, at most `k` an image."""
-    order = ops.rank(d.boxes, d.scores, d.images, k)
-    return d if torch.equal(order, torch.arange(len(d), device=order.device)) else d[order]
+    order = _operators().rank(d.boxes, d.scores, d.images, k)
+    is_in_order = not torch.jit.is_tracing() and torch.equal(order, torch.arange(len(d), device=order.device))
+    return d if is_in_order else d[order]
 
 
 @built_in()
@@ -97,7 +104,7 @@ def nms(
     max_output: int | None = None,
 ) -> Detections:
     """Greedy NMS."""
-    return d[ops.nms(d.boxes, d.scores, iou_threshold, **_shared(d, agnostic, overlap, max_output))]
+    return d[_operators().nms(d.boxes, d.scores, iou_threshold, **_shared(d, agnostic, overlap, max_output))]
 
 
 @suppressor(needs=["pred_iou"])
@@ -110,11 +117,13 @@ def iou_guided_nms(
 ) -> Detections:
     """Greedy NMS by predicted IoU; a kept box takes the best score of those that it removes."""
     shared = _shared(d, agnostic, overlap, max_output)
-    keep, scores = ops.iou_guided_nms(d.boxes, d.scores, cast(Tensor, d.pred_iou), iou_threshold, **shared)
+    keep, scores = _operators().iou_guided_nms(
+        d.boxes, d.scores, cast(Tensor, d.pred_iou), iou_threshold, **shared
+    )
     return d[keep].replace(scores=scores)
 
 
-def _register_decaying(operator: Any, description: str) -> Any:
+def _register_decaying(name: str, description: str) -> Any:
     """Soft-NMS and Matrix NMS take the same settings."""
 
     def stage(
@@ -130,17 +139,17 @@ def _register_decaying(operator: Any, description: str) -> Any:
         c: float = 4.0,
     ) -> Detections:
         shared = _shared(d, agnostic, overlap, max_output)
-        keep, scores = operator(
+        keep, scores = getattr(_operators(), name)(
             d.boxes, d.scores, method, sigma, iou_threshold, min_score, b=b, c=c, **shared
         )
         return d[keep].replace(scores=scores)
 
     stage.__doc__ = description
-    return suppressor(operator.__name__, multiplies_scores=True)(stage)
+    return suppressor(name, multiplies_scores=True)(stage)
 
 
-soft_nms = _register_decaying(ops.soft_nms, "Lower the scores of overlapping boxes, pick by pick.")
-matrix_nms = _register_decaying(ops.matrix_nms, "Lower the scores of overlapping boxes, all at once.")
+soft_nms = _register_decaying("soft_nms", "Lower the scores of overlapping boxes, pick by pick.")
+matrix_nms = _register_decaying("matrix_nms", "Lower the scores of overlapping boxes, all at once.")
 
 
 @suppressor(needs=["box_std"], multiplies_scores=True)
@@ -212,7 +221,7 @@ def _vote(d: Detections, use_std: bool, **weighting: Any) -> Detections:
         raise UserError(
             "the voters have no σ: put the stage that provides box_std before the first suppressor"
         )
-    boxes = ops.vote(
+    boxes = _operators().vote(
         d.boxes,
         voters.boxes,
         voters.scores,
@@ -228,5 +237,7 @@ def _vote(d: Detections, use_std: bool, **weighting: Any) -> Detections:
 
 def _power(values: Tensor, exponent: float) -> Tensor:
     """`torch.pow` rounds its last few elements unlike the rest, which would tie a result to its place."""
+    if torch.jit.is_tracing():
+        return values**exponent
     with np.errstate(all="ignore"):
         return torch.from_numpy(values.numpy(force=True) ** exponent).to(values.device)

@@ -49,7 +49,7 @@ def is_launched() -> bool:
     return "LOCAL_RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
-def run_in_group(device: str, job: Callable[[], T]) -> T | None:
+def run_in_group[T](device: str, job: Callable[[], T]) -> T | None:
     """Run `job` as one of the launched processes, or alone. Only the first process gets its result."""
     if not is_launched():
         return job()
@@ -90,7 +90,7 @@ def is_first() -> bool:
     return rank() == 0
 
 
-def gather(value: T) -> list[T]:
+def gather[T](value: T) -> list[T]:
     """Every process's `value`, by rank. It returns once all of them have called it."""
     values = [value] * world_size()
     if len(values) > 1:

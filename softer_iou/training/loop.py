@@ -16,7 +16,7 @@ from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -38,7 +38,7 @@ Losses = Mapping[str, Tensor | float]
 _FIRST_LOGS, _LOG_PERIOD = (1, 10), 100
 
 
-def train(
+def train[Batch](
     model: nn.Module,
     losses: Callable[[Batch], Losses],
     batches: Callable[[int], Iterable[Batch]],
@@ -67,7 +67,7 @@ def train(
     trainer.run(batches(trainer.steps))
 
 
-class Trainer(Generic[Batch]):
+class Trainer[Batch]:
     """`train` in parts, for a caller that loads the weights itself. With a folder, launched processes share
     their gradients.
 

@@ -20,7 +20,10 @@ class BrightFinder:
     class_names = ("patch",)
     run = Run(class_names)
 
-    def __call__(self, rgb):
+    def __call__(self, images):
+        return list(map(self.find, images))
+
+    def find(self, rgb):
         rows, columns = np.nonzero(rgb.min(axis=2) > 160)
         return Detections([[columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]], [0.9], [0])
 
@@ -151,10 +154,10 @@ def test_the_output_is_what_browsers_play(photos, tmp_path):
 
 def test_a_crash_keeps_the_results_before_it(photos, tmp_path):
     class Failing(BrightFinder):
-        def __call__(self, rgb):
+        def find(self, rgb):
             if len(rgb) > 64:
                 raise RuntimeError("out of memory")
-            return super().__call__(rgb)
+            return super().find(rgb)
 
     Image.fromarray(scene()).save(photos / "a.png")
     Image.fromarray(scene(size=(99, 99))).save(photos / "b.png")

@@ -47,7 +47,7 @@ def test_boxes_and_std_are_in_the_images_own_pixels(trained_run, photos):
     image = {"image": torch.from_numpy(read_image(photos[0])).permute(2, 0, 1)}
     small, large = (
         judge(
-            detector.heads.iou_branch, detector.forward(image | {"width": 128 * x, "height": 128 * y})
+            detector.heads.iou_branch, detector.forward([image | {"width": 128 * x, "height": 128 * y}])[0]
         ).candidates
         for x, y in ((1, 1), (4, 2))
     )
@@ -58,7 +58,8 @@ def test_boxes_and_std_are_in_the_images_own_pixels(trained_run, photos):
 
 def test_refinement_raises_the_predicted_iou(trained_run, photos):
     before, after = (
-        Predictor(trained_run, spec, 0)(photos[0]) for spec in ("nms | top(20)", "nms | top(20) | refine")
+        Predictor(trained_run, spec, 0)(photos[0])
+        for spec in ("rescore(0) | nms | top(20)", "nms | top(20) | refine")
     )
     assert after.pred_iou.mean() > before.pred_iou.mean() and not torch.equal(after.boxes, before.boxes)
 

@@ -55,6 +55,24 @@ def test_roi_align_converges_to_it():
     torch.testing.assert_close(prroi_pool(features, boxes, (2, 3), 0.25), expected, atol=1e-3, rtol=0)
 
 
+@given(st.integers(0, 10**6), st.integers(0, 20), st.sampled_from([0, 1, 2]), st.booleans())
+def test_our_roi_align_is_torchvisions(seed, count, ratio, aligned):
+    torch.manual_seed(seed)
+    features, rois, grad = (
+        torch.randn(2, 3, 4, 9, requires_grad=True),
+        random_rois(count, 2),
+        torch.randn(count, 3, 2, 3),
+    )
+    rois[:1, 3] = rois[:1, 1]  # no width
+    images = rois[:, 0].long()
+    ours = pooling.roi_align_pyramid(
+        [features], rois[:, 1:], images, 0 * images, (2, 3), [0.7], ratio, aligned
+    )
+    theirs = roi_align(features, rois, (2, 3), 0.7, ratio, aligned)
+    results = [(each, *torch.autograd.grad(each, features, grad)) for each in (ours, theirs)]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=0)
+
+
 def test_gradients_of_features_and_boxes():
     torch.manual_seed(0)
     features, rois = torch.randn(2, 3, 5, 6, dtype=torch.float64), random_rois(5, 2, torch.float64)

@@ -12,8 +12,11 @@ from softer_iou import Detections, Pipeline, UserError
 from softer_iou.postprocess import STAGES
 from softer_iou.postprocess.learned.remover import NETWORKS, Remover
 
+# The stages for several sources drop fields, and have test_merging.py.
 BUILT_IN = {
-    name: stage for name, stage in STAGES.items() if stage.function.__module__.startswith("softer_iou.")
+    name: stage
+    for name, stage in STAGES.items()
+    if stage.function.__module__.startswith("softer_iou.") and "sources" not in stage.needs
 }
 # For each stage with a `weights` setting: a function that writes a small random file for it to a path.
 # The detections here have the classes 0 to 2 and every optional field.

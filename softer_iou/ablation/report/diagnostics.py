@@ -49,7 +49,17 @@ def diagnose(study: Study) -> Findings:
         correlations=_correlations(split),
         error_types={name: evaluator.error_types(final) for name, final in finals.items()},
         classes=classes,
+        operating_points={
+            "baseline": _operating_point(study.before, float(np.median(study.before.image_thresholds))),
+            "tuned": _operating_point(study.after, study.findings.score_threshold),
+        },
     )
+
+
+def _operating_point(outcome: Outcome, threshold: float) -> dict[str, Any]:
+    ious = {"0.5": 0, "0.75": 5}  # each with its place among COCO's thresholds
+    figures = {name: outcome.matches.at_threshold(outcome.thresholds, place) for name, place in ious.items()}
+    return {"threshold": threshold, **figures}
 
 
 def _class_summary(precision: np.ndarray) -> dict[str, Any]:

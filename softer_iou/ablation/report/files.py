@@ -2,7 +2,7 @@
 
 import base64
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import jinja2
@@ -12,17 +12,20 @@ from softer_iou.ablation.report.diagnostics import against_true_iou, diagnose
 from softer_iou.ablation.report.findings import Findings
 from softer_iou.ablation.report.pictures import choose_pictures
 from softer_iou.ablation.report.tables import format_ms, to_csv, to_markdown
+from softer_iou.ablation.report.usage import usage
 from softer_iou.ablation.study import Study
+from softer_iou.ablation.subject import Source
 from softer_iou.detectors.run import Run
 from softer_iou.evaluation.metrics import format_ap
 from softer_iou.files import write_text
 
 
-def write_report(study: Study, run: Run, output: Path, title: str) -> Findings:
+def write_report(study: Study, run: Run, output: Path, source: Source) -> Findings:
     """Write best.yaml and report.{html,md,csv,json} into `output`, and return the completed findings."""
     findings = diagnose(study)
-    page = _template().render(
-        title=title,
+    findings = replace(findings, usage=usage(findings, source, run, output))
+    page = template("report.html.j2").render(
+        title=Path(source.detections or source.weights or source.run or "").resolve().name,
         findings=findings,
         charts=draw_charts(findings, against_true_iou(study.reporting)),
         pictures=choose_pictures(study.reporting.dataset, study.before, study.after),
@@ -40,7 +43,8 @@ def write_report(study: Study, run: Run, output: Path, title: str) -> Findings:
     return findings
 
 
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
+    """One of our pages, in which all text is escaped."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("softer_iou.ablation.report"),
         autoescape=True,
@@ -53,4 +57,4 @@ def _template() -> jinja2.Template:
         "ms": format_ms,
         "data_uri": lambda content, kind: f"data:image/{kind};base64,{base64.b64encode(content).decode()}",
     }
-    return environment.get_template("report.html.j2")
+    return environment.get_template(name)

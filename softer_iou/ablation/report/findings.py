@@ -67,6 +67,9 @@ class Findings:
     correlations: dict[str, float | None] = field(default_factory=dict)
     error_types: dict[str, dict[str, float]] = field(default_factory=dict)
     classes: list[dict[str, Any]] = field(default_factory=list)
+    # For "baseline" and "tuned": the "threshold", and the figures of `at_threshold` at IoU "0.5" and "0.75".
+    operating_points: dict[str, dict[str, Any]] = field(default_factory=dict)
+    usage: dict[str, str] = field(default_factory=dict)  # the "command" and "python" that apply `recommended`
     version: int = VERSION
 
     @property
@@ -78,10 +81,24 @@ class Findings:
         return next(row for row in self.rows if row.name == TUNED)
 
     @property
+    def side(self) -> str:
+        """What to deploy: "tuned", unless the reporting images show it to be worse than the "baseline"."""
+        return "baseline" if self.tuned.direction == "worse" else "tuned"
+
+    @property
+    def recommended(self) -> Row:
+        return getattr(self, self.side)
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether the tuning kept what the user had."""
+        return self.tuned.interval[0] == self.tuned.interval[1] == 0
+
+    @property
     def baseline_words(self) -> str:
         """The baseline, as a sentence names it."""
         words = {GIVEN: "the detector as given", CONFIGURED: "the model's own pipeline"}
-        return words.get(self.baseline.name, self.baseline.name)
+        return words.get(self.baseline.name, self.baseline.name.replace("Only ", "detector ", 1))
 
     @property
     def setting(self) -> str:
@@ -95,15 +112,26 @@ class Findings:
         return f"{used} At most {cap:,} detections count for an image and class."
 
     @property
+    def advice(self) -> str:
+        """What to deploy, in a few words."""
+        keeps = self.is_unchanged or self.side == "baseline"
+        return f"Keep {self.baseline_words}." if keeps else "Use the tuned pipeline."
+
+    @property
     def verdict(self) -> str:
         """Whether the tuned pipeline beats the baseline, in a sentence."""
         tuned, (low, high) = self.tuned, self.tuned.interval
         change = f"{tuned.change:+.2f} {self.metric} over {self.baseline_words}"
         change += f" (95% interval {low:+.2f} to {high:+.2f})"
-        if low == high == 0:
-            return f"Nothing clearly beats {self.baseline_words} on the tuning images, so it stays."
+        if self.is_unchanged:
+            return "Nothing clearly beats it on the tuning images."
+        if tuned.direction == "worse":
+            return f"The tuned pipeline won on the tuning images, but loses here: {change}."
         if tuned.direction == "better":
-            return f"The tuned pipeline gains {change}."
-        return (
-            f"The tuned pipeline won on the tuning images, but no gain stands clear of chance here: {change}."
-        )
+            return f"It gains {change}."
+        return f"It won on the tuning images, but no gain stands clear of chance here: {change}."
+
+    @property
+    def added_ms(self) -> float:
+        """What the recommended pipeline costs an image, beyond the baseline."""
+        return max(0.0, self.recommended.ms_per_image - self.baseline.ms_per_image)

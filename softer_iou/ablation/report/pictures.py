@@ -10,7 +10,7 @@ from softer_iou.ablation.search.choice import Outcome
 from softer_iou.data import Dataset, ImageRecord, read_image
 from softer_iou.evaluation.matching import FALSE
 
-_EACH_WAY = 3
+_EACH_WAY = 2
 _LONGEST_SIDE = 640
 
 
@@ -29,7 +29,6 @@ class Picture:
 
     record: ImageRecord
     jpeg: bytes | None  # None where the labels came without their images
-    change: float
     before: list[Box]
     after: list[Box]
 
@@ -42,7 +41,6 @@ def choose_pictures(dataset: Dataset, before: Outcome, after: Outcome) -> dict[s
             Picture(
                 dataset.images[index],
                 _thumbnail(dataset.images[index], dataset.white_level),
-                float(changes[index]),
                 *(_boxes(outcome, index, dataset) for outcome in (before, after)),
             )
             for index in np.argsort(-sign * changes, kind="stable")[:_EACH_WAY]

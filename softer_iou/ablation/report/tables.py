@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import textwrap
 from collections.abc import Iterator
 
 from rich.console import Console
@@ -10,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from softer_iou.ablation.report.findings import Findings, Row
+from softer_iou.errors import printable
 from softer_iou.evaluation.coco import METRICS
 from softer_iou.evaluation.metrics import format_ap
 
@@ -53,8 +55,13 @@ def _remarks(findings: Findings) -> Iterator[str]:
     yield from findings.notes
 
 
+def _recommendation(findings: Findings) -> str:
+    cost = f" It adds {format_ms(findings.added_ms)} ms an image." if findings.added_ms >= 0.005 else ""
+    return f"{findings.advice} {findings.verdict}{cost}"
+
+
 def print_table(findings: Findings) -> None:
-    """Print the table, the verdict and the tuned pipeline."""
+    """Print the table and last, where a terminal shows it, the recommendation."""
     table = Table(box=None, pad_edge=False)
     table.add_column("method", overflow="fold")
     for heading in _headings(findings):
@@ -68,9 +75,11 @@ def print_table(findings: Findings) -> None:
     console.width = max(console.width, _WIDTH)
     console.print(findings.setting, soft_wrap=True)
     console.print("", table, "")
-    console.print(findings.verdict, style="bold", soft_wrap=True)
-    for line in (f"Tuned pipeline: {findings.tuned.pipeline}", *_remarks(findings)):
+    for line in _remarks(findings):
         console.print(line, soft_wrap=True)
+    console.print(f"\n{_recommendation(findings)}", style="bold", soft_wrap=True)
+    for line in (f"Pipeline: {findings.recommended.pipeline}", f"Next: {findings.usage['command']}"):
+        console.print(printable(line), soft_wrap=True)
 
 
 def _escape(text: str) -> str:
@@ -83,12 +92,13 @@ def _code(text: str) -> str:
 
 
 def to_markdown(findings: Findings) -> str:
-    """The verdict, the table with each row's pipeline, and the remarks."""
+    """The recommendation, the table with each row's pipeline, and the remarks."""
     headings = _headings(findings)
     table = [["Method", *headings, "Pipeline"], ["---", *["--:"] * len(headings), "---"]]
     table += [[_escape(row.name), *_figures(row, findings), _code(row.pipeline)] for row in findings.rows]
     paragraphs = [
-        f"**{_escape(findings.verdict)}** {_escape(findings.setting)}",
+        f"**{_escape(_recommendation(findings))}** {_escape(findings.setting)}",
+        *(textwrap.indent(lines, "    ") for lines in findings.usage.values()),
         "\n".join(f"| {' | '.join(cells)} |" for cells in table),
         *map(_escape, _remarks(findings)),
     ]

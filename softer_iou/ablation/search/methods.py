@@ -1,6 +1,7 @@
 """The rows of the table: what the user has, each method at its published settings, and what was learned."""
 
 from softer_iou.ablation.labelled import LabelledCandidates
+from softer_iou.detectors.run import Run
 from softer_iou.postprocess import Pipeline
 
 GIVEN, CONFIGURED, NMS, TUNED = "As given", "As configured", "NMS", "Tuned"
@@ -26,11 +27,17 @@ METHODS = {
     "Second class score": "reclassify | nms",
     "All steps": "reclassify | regress | rescore | soft_nms | variance_vote(sigma_t=0.005)",
 }
+ENSEMBLE_METHODS = {
+    NMS: "nms",
+    "Soft-NMS, Gaussian": "soft_nms",
+    "Weighted box fusion": "wbf",
+    "Fusion, one box from each": "nms | fuse",
+}
 _LACKS = {
     "box_std": "σ from the variance branch",
     "pred_iou": "predicted IoU from the IoU branch",
     "next_scores": "an IoU branch with a classifier",
-    "context": "a running model with the IoU branch",
+    "context": "a running model with the IoU branch, without tiles or flips",
     "features": "the box head's features",
 }
 
@@ -39,6 +46,15 @@ def capped(spec: str | Pipeline, cap: int) -> Pipeline:
     """The pipeline `spec`, ending in `top(cap)` unless it sets a cap of its own."""
     pipeline = Pipeline(spec)
     return pipeline if any(step.stage.name == "top" for step in pipeline.steps) else pipeline | f"top({cap})"
+
+
+def single_detectors(run: Run, cap: int) -> dict[str, Pipeline]:
+    """What the owner of an ensemble had: each of its detectors, as given and after NMS."""
+    return {
+        f"Only {index + 1}, {name}{words}": Pipeline(f"source({index}){stages}")
+        for index, (name, _) in enumerate(run.sources)
+        for words, stages in [("", ""), (", after NMS", f" | nms | top({cap})")]
+    }
 
 
 def lacking(pipeline: Pipeline, fields: frozenset[str], split: LabelledCandidates) -> str:

@@ -20,6 +20,7 @@ class Recipe:
         strength: how far `correct`, or else `regress`, moves the boxes.
         score_weight: that of `correct`.
         agnostic: whether the suppressor works across classes.
+        merge, source_weights: for an ensemble, the stage that merges it and the weight of each detector.
     """
 
     corrector: str = ""
@@ -30,8 +31,14 @@ class Recipe:
     suppress: Pipeline = _stage("nms(iou_threshold=0.5)")  # noqa: RUF009 (a pipeline never changes)
     vote: Pipeline = NOTHING
     agnostic: bool = False
+    merge: Pipeline = NOTHING
+    source_weights: tuple[float, ...] = ()
 
-    def swap(self, slot: str, choice: Any) -> "Recipe":
+    def swap(self, slot: str | int, choice: Any) -> "Recipe":
+        """This recipe with another choice for an attribute, or for the weight of the source `slot`."""
+        if isinstance(slot, int):
+            weights = (*self.source_weights[:slot], choice, *self.source_weights[slot + 1 :])
+            return replace(self, source_weights=weights) if any(weights) else self
         return replace(self, **{slot: choice})
 
     def pipeline(self, cap: int) -> Pipeline:
@@ -45,7 +52,11 @@ class Recipe:
         suppress = self.suppress
         if self.agnostic:
             suppress = Pipeline([step.with_settings(agnostic=True) for step in suppress.steps])
-        return start | self.rescore | suppress | self.vote | (f"top({cap})" if suppress.steps else NOTHING)
+        merge = Pipeline(
+            [step.with_settings(source_weights=self.source_weights) for step in self.merge.steps]
+        )
+        top = f"top({cap})" if suppress.steps or merge.steps else NOTHING
+        return start | self.rescore | suppress | self.vote | merge | top
 
 
 @dataclass(frozen=True)
@@ -97,8 +108,28 @@ CHOICES: dict[str, Sequence[Any]] = {
 }
 
 
-def starting_points(correctors: Sequence[str]) -> list[Recipe]:
-    """Recipes that often do well as they are. The search goes on from the best that a source supports."""
+_MERGES = [_stage(f"{name}(iou_threshold={iou})") for name in ("fuse", "wbf") for iou in (0.4, 0.5, 0.6, 0.7)]
+_SOURCE_WEIGHTS = (0, 0.05, 0.15, 0.4, 1)
+
+
+def choices_for(sources: int) -> dict[str | int, Sequence[Any]]:
+    """`CHOICES`, after those of an ensemble if there are so many `sources`."""
+    weights = dict.fromkeys(range(sources), _SOURCE_WEIGHTS)
+    return {**weights, **({"merge": _MERGES} if sources else {}), **CHOICES}  # type: ignore[dict-item]
+
+
+def starting_points(correctors: Sequence[str], sources: int = 0) -> list[Recipe]:
+    """Recipes that often do well as they are. The search goes on from the best that the boxes support.
+
+    An ensemble of so many `sources` starts from all of them alike, and from each alone.
+    """
+    if sources:
+        alone = [tuple(int(index == chosen) for index in range(sources)) for chosen in range(sources)]
+        return [
+            replace(recipe, merge=_stage("fuse(iou_threshold=0.5)"), source_weights=weights)
+            for recipe in starting_points(correctors)
+            for weights in [(1,) * sources, *alone]
+        ]
     soft = Recipe(suppress=_stage("soft_nms(sigma=0.5)"))
     whole_branch = replace(
         soft,

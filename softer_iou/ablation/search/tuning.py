@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from softer_iou.ablation.labelled import LabelledCandidates
-from softer_iou.ablation.search.recipe import CHOICES, GRIDS, Recipe, starting_points
+from softer_iou.ablation.search.recipe import GRIDS, Recipe, choices_for, starting_points
 from softer_iou.errors import UserError
 from softer_iou.evaluation.bootstrap import resample
 from softer_iou.evaluation.matching import Matches
@@ -45,6 +45,7 @@ class Tuner:
         cap: the detections that a suppressor keeps in an image.
         correctors: files for the stage `correct`.
         cross_validate: also be ready to choose without each fold of the images.
+        sources: how many detectors the boxes are from, if they are an ensemble's.
 
     Attributes:
         folds: those that can be left out.
@@ -58,7 +59,9 @@ class Tuner:
         budget_ms: float | None = None,
         correctors: Sequence[str] = (),
         cross_validate: bool = False,
+        sources: int = 0,
     ) -> None:
+        self._sources = sources
         self._split, self.metric, self._budget_ms, self._correctors = split, metric, budget_ms, correctors
         self.folds = range(split.folds.max() + 1 if cross_validate else 0)
         masks = [split.folds != fold for fold in self.folds] + [np.ones(len(split), bool)]
@@ -111,10 +114,11 @@ class Tuner:
                     winner, winning_lead = challenger, lead
             return winner
 
-        starts = [each for each in starting_points(self._correctors) if self._allowed(self._pipeline(each))]
+        starts = starting_points(self._correctors, self._sources)
+        starts = [each for each in starts if self._allowed(self._pipeline(each))] or [Recipe()]
         recipe = max(starts, key=lambda each: self._merit(self._pipeline(each), reference, without)[0])
         for _ in range(_ROUNDS):
-            for slot, choices in CHOICES.items():
+            for slot, choices in choices_for(self._sources).items():
                 options = [*(recipe.swap(slot, choice) for choice in choices), recipe]
                 recipes = {self._pipeline(option): option for option in options}
                 recipe = recipes[best(self._pipeline(recipe), dict.fromkeys(recipes, 1.0))]

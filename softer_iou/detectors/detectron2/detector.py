@@ -24,6 +24,7 @@ from softer_iou.detectors.detectron2.model import (
 )
 from softer_iou.detectors.detectron2.transforms import Input, inference_input
 from softer_iou.detectors.protocol import Detector, InputImage, Output, batch_size, clock, in_batches
+from softer_iou.detectors.views import Views
 from softer_iou.detectors.with_branch import WithBranch
 from softer_iou.errors import UserError
 from softer_iou.modeling import SofterRetinaNet
@@ -42,7 +43,7 @@ _NOT_SHAPING = (
     "MODEL.WEIGHTS",
     *(
         f"MODEL.SOFTER_IOU.{key}"
-        for key in ("PIPELINE", "SCORE_THRESHOLD", "TUNED_ON", "DATA", "SPLITS", "SOLVER")
+        for key in "PIPELINE SCORE_THRESHOLD TUNED_ON DATA SPLITS SOLVER TILE FLIP IMAGE_SIDE".split()  # noqa: SIM905
     ),
 )
 
@@ -54,6 +55,7 @@ class Detectron2Detector:
         batch_size: the most images that go through at once. Only those of one size do, so none is padded.
         heads: the module that holds the model's `iou_branch` and `pipeline`.
         white_level: the value of a 16-bit image that is white to this model, for `read_image`.
+        views: the tiles and flips that the config asks for. This detector itself takes one look.
         left_out: indices of the `class_names` that it never gives, and that its IoU branch has not learned.
     """
 
@@ -64,6 +66,7 @@ class Detectron2Detector:
         self.dtype = choose_dtype(cfg.MODEL.SOFTER_IOU.PRECISION, self.device)
         self.batch_size = batch_size(self.device)
         self.white_level: int = cfg.MODEL.SOFTER_IOU.WHITE_LEVEL or FULL_RANGE
+        self.views = Views(cfg.MODEL.SOFTER_IOU.TILE, cfg.MODEL.SOFTER_IOU.FLIP)
         self.left_out = frozenset(cfg.MODEL.SOFTER_IOU.LEFT_OUT_CLASSES)
         self.fields: frozenset[str] = self.heads.available & {"box_std", "features"}
 

@@ -188,4 +188,5 @@ def _settle(cfg: CfgNode, dataset: Dataset, state: dict[str, Any]) -> None:
             added.WHITE_LEVEL = learned_white_level(dataset)
     if not state:
         lower_score_floor(cfg)
+        added.IMAGE_SIDE = dataset.usual_side
     added.PIPELINE = pipeline_spec(cfg)

@@ -30,6 +30,9 @@ _MEAN_OKS_SIGMA = 0.067  # over COCO's keypoints
 def check_shapes(cfg: CfgNode, training: Dataset | None, to_score: Sequence[Dataset]) -> None:
     """Refuse masks and keypoints that do not fit the model or their images, and their lack in `training`."""
     count, sigmas = cfg.MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS, cfg.TEST.KEYPOINT_OKS_SIGMAS
+    has_views = cfg.MODEL.SOFTER_IOU.TILE or cfg.MODEL.SOFTER_IOU.FLIP
+    if has_views and to_score and (cfg.MODEL.MASK_ON or cfg.MODEL.KEYPOINT_ON):
+        raise UserError("tiles and flips merge boxes only: add MODEL.MASK_ON False MODEL.KEYPOINT_ON False")
     if cfg.MODEL.KEYPOINT_ON and to_score and len(sigmas) not in (0, count):
         raise UserError(f"TEST.KEYPOINT_OKS_SIGMAS has {len(sigmas)} values for {count} keypoints")
     for on, field in ((cfg.MODEL.MASK_ON, "segmentations"), (cfg.MODEL.KEYPOINT_ON, "keypoints")):

@@ -5,7 +5,6 @@ import traceback
 import warnings
 from collections.abc import Collection
 from pathlib import Path
-from typing import TypeAlias
 
 from detectron2.checkpoint.c2_model_loading import convert_c2_detectron_names
 from detectron2.config import CfgNode
@@ -27,7 +26,7 @@ _EXTRA_HEADS = re.compile(r"\.(mask|keypoint)_head\.")
 # the box predictor checks itself.
 _UNCHECKED = re.compile(r"^pixel_(mean|std)$|\.cell_anchors\.|num_batches_tracked$|corner_deltas$")
 
-Model: TypeAlias = GeneralizedRCNN | RetinaNet
+type Model = GeneralizedRCNN | RetinaNet
 State = dict[str, Tensor]
 
 

@@ -75,6 +75,8 @@ def open_config(
         data=added.DATA,
         white_level=detector.white_level,
         has_white_level=detector.cfg.MODEL.SOFTER_IOU.WHITE_LEVEL != 0,
+        views=detector.views,
+        image_side=added.IMAGE_SIDE,
         detectron2=detector,
     )
 

@@ -45,7 +45,7 @@ def score(detector: Detectron2Detector, dataset: Dataset, folder: Path) -> dict[
         )
 
     logger.info("Scoring %d images of %s with: %s", len(dataset.images), dataset.split, pipeline)
-    results = map_images(detector.with_branch(), dataset, finish, detector.white_level)
+    results = map_images(detector.views.around(detector.with_branch()), dataset, finish, detector.white_level)
     if not launch.is_first():
         return {}
     final, plain, shapes = (list(column) for column in zip(*results, strict=True))

@@ -24,6 +24,7 @@ from softer_iou.postprocess.branch_context import FeatureMaps
 
 HEADS_FILE = "heads.pth"
 VERSION = 1
+_COPY_IOU = 0.8
 
 
 class Heads(nn.Module):
@@ -54,7 +55,8 @@ class Heads(nn.Module):
             "components": [min(settings.components[shape.stride], shape.channels) for shape in shapes],
             "out_channels": settings.neck_channels,
         }
-        branch = {"num_classes": len(model.class_names), **settings.branch}
+        copies = {"copy_iou": _COPY_IOU} if model.own_pipeline else {}  # only boxes before NMS have any
+        branch = {"num_classes": len(model.class_names), **copies, **settings.branch}
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.schedule.seed)
             return cls(neck=neck, branch=branch, pooled_size=settings.pooled_size)

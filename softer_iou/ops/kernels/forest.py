@@ -61,7 +61,8 @@ def build_forest(rows: ndarray, boxes: ndarray, classes: ndarray, images: ndarra
 
 
 @inline
-def _put(corners: ndarray, slot: int, x1: float, y1: float, x2: float, y2: float) -> None:
+def put(corners: ndarray, slot: int, x1: float, y1: float, x2: float, y2: float) -> None:
+    """Write a box into a slot."""
     node, lane = np.uint32(slot // WIDTH), np.uint32(slot % WIDTH)
     corners[node, 0, lane], corners[node, 1, lane] = x1, y1
     corners[node, 2, lane], corners[node, 3, lane] = x2, y2
@@ -70,7 +71,7 @@ def _put(corners: ndarray, slot: int, x1: float, y1: float, x2: float, y2: float
 @inline
 def blank(corners: ndarray, slot: int) -> None:
     """Make a slot overlap nothing, so that searches pass it by."""
-    _put(corners, slot, np.inf, np.inf, -np.inf, -np.inf)
+    put(corners, slot, np.inf, np.inf, -np.inf, -np.inf)
 
 
 @inline
@@ -88,7 +89,7 @@ def _fill_leaves(
     slot = leaf * WIDTH
     for row in rows:
         x1, y1, x2, y2 = box_of(boxes, row)
-        _put(corners, slot, x1, y1, x2, y2)
+        put(corners, slot, x1, y1, x2, y2)
         members[np.uint64(slot)], slots[np.uint32(row)] = row, slot
         slot += 1
     _pad(corners, members, slot)
@@ -109,7 +110,7 @@ def _join(level: ndarray, nodes: int, corners: ndarray, members: ndarray, above:
                 for lane in range(children):
                     child, slot = level[first + lane], parent * WIDTH + lane
                     x1, y1, x2, y2 = boxes_in(corners, child)
-                    _put(corners, slot, lowest(x1), lowest(y1), highest(x2), highest(y2))
+                    put(corners, slot, lowest(x1), lowest(y1), highest(x2), highest(y2))
                     members[slot], above[child] = child, slot
                 _pad(corners, members, parent * WIDTH + children)
                 above[parent] = -1

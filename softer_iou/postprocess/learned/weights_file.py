@@ -24,7 +24,9 @@ def to_bytes(network: nn.Module, settings: dict[str, Any]) -> bytes:
     return buffer.getvalue()
 
 
-def load_network(path: str | Path, build: Callable[..., Network], command: str) -> Network:
+def load_network[Network: nn.Module](
+    path: str | Path, build: Callable[..., Network], command: str
+) -> Network:
     """Read a file that `command` wrote, without running any code. It is read again only when it changes."""
     try:
         stat = os.stat(path)  # noqa: PTH116 (this runs for each image, and pathlib is several times slower)
