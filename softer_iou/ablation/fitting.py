@@ -92,8 +92,8 @@ def _joined(parts: Sequence[Detections], names: Sequence[str]) -> Detections:
     for part, name in zip(parts, names, strict=True):
         if ((part.scores < 0) | (part.scores > 1)).any():
             raise UserError(
-                f"An ensemble needs scores from 0 to 1, and {name} has others. Divide percentages by 100, and "
-                "apply a sigmoid to logits."
+                f"An ensemble needs scores from 0 to 1, and {name} has others. Divide percentages by 100, "
+                "and apply a sigmoid to logits."
             )
     joined = Detections.join_sources(parts)
     return joined[joined.images.argsort(stable=True)]

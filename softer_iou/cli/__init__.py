@@ -23,6 +23,7 @@ COMMANDS = {
     "predict": "detect objects in images, folders and video",
     "evaluate": "score a COCO results file against a dataset",
     "check-data": "list every problem in a dataset",
+    "check-labels": "rank loose, missing and wrong labels, and mend the loose ones",
     "export": "write the network as ONNX",
 }
 
@@ -35,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     top = argparse.ArgumentParser(
         prog="softer-iou",
         formatter_class=argparse.RawDescriptionHelpFormatter,
-        epilog="commands:\n" + "\n".join(f"  {name:<12}{text}" for name, text in COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:<14}{text}" for name, text in COMMANDS.items()),
     )
     top.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see COMMAND --help")
     name = top.parse_args(argv[:1]).command

@@ -110,7 +110,7 @@ def count_pages(path: Path) -> int:
 
 
 def is_plain(path: Path) -> bool:
-    """Whether every tool reads the same pixels from this file: an 8-bit JPEG or PNG that EXIF does not turn."""
+    """Whether every tool reads this file alike: an 8-bit JPEG or PNG that EXIF does not turn."""
     with _opened(path) as image:
         suffixes = {"JPEG": (".jpg", ".jpeg"), "PNG": (".png",)}.get(str(image.format), ())
         is_usual = path.suffix.lower() in suffixes and image.mode in ("RGB", "L")

@@ -45,7 +45,7 @@ class LabelledImage:
 
 
 class Move(NamedTuple):
-    """A change to one object's box. Both boxes are continuous pixels of an image of `size`, (width, height)."""
+    """A change to one object's box, in continuous pixels of an image of `size`, (width, height)."""
 
     where: str
     old: Box
@@ -53,7 +53,7 @@ class Move(NamedTuple):
     size: tuple[int, int]
 
     def starts_at(self, box: Sequence[float]) -> bool:
-        """Whether a file's plain box is the one that was read, and so is not turned or made from a polygon."""
+        """Whether a file's plain box is the one that was read, so is not turned or made from a polygon."""
         return all(math.isclose(a, b, abs_tol=1e-6) for a, b in zip(box, self.old, strict=True))
 
 

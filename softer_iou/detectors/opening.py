@@ -54,7 +54,7 @@ def open_run(path: str | Path, device: str = "auto", model: FrozenModel | None =
 
 
 def as_tuned(path: str | Path, run: Run) -> Run:
-    """The run at `path` with what was tuned on its weights, if anything: its pipeline, threshold and views."""
+    """The run at `path` with the pipeline, threshold and views that were tuned on its weights, if any."""
     folder = fit_folder(Path(path)) or Path(path)
     best = Path(path) if Path(path).is_file() and folder.is_dir() else folder / "ablation" / "best.yaml"
     if best.is_file():

@@ -166,7 +166,7 @@ class Matches:
         return float(scores[cut : cut + 2].mean())
 
     def at_threshold(self, threshold: float | np.ndarray, iou: int = 0) -> dict[str, float]:
-        """Precision, recall and F1, from 0 to 100, above a score `threshold`, at the IoU threshold of that index."""
+        """Precision, recall and F1, from 0 to 100, above a score `threshold`. `iou` indexes `objects`."""
         kept = self.objects[iou, self.ranked.scores > threshold]
         hits, made, wanted = int((kept >= 0).sum()), int((kept != IGNORED).sum()), int(self.wanted.sum())
         return {

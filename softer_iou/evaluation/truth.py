@@ -69,7 +69,7 @@ class Truth:
         self.image_ranks = np.argsort(by_id)
         images = np.repeat(np.arange(len(records)), [len(record.boxes) for record in records])
         classes = np.concatenate([record.classes for record in records])
-        order = np.lexsort((classes, images))
+        order = self.order = np.lexsort((classes, images))  # each row's place among the dataset's objects
         self.images, self.classes = images[order], classes[order]
         self.boxes, self.areas, self.crowd, difficult = (
             np.concatenate([getattr(record, name) for record in records])[order]

@@ -49,10 +49,11 @@ _RESIZING = """resizing (uint8[height, width, 3] image) => (uint8[h, w, 3] resiz
     r_positive = Max (r_raised, r_one)
     r_size = Cast <to = 7> (r_positive)
     r_batch = Unsqueeze (image, r_axis)
-    r_resized = Resize <mode = "linear", antialias = 1, exclude_outside = 1, axes = [1, 2]> (r_batch, , , r_size)
+    r_resized = Resize <mode = "linear", antialias = 1, exclude_outside = 1, axes = [1, 2]>
+        (r_batch, , , r_size)
     resized = Squeeze (r_resized, r_axis)
 }}"""
-_NOT_RESIZING = """resizing (uint8[height, width, 3] image) => (uint8[h, w, 3] resized, int64[2] original_size) {
+_NOT_RESIZING = """size (uint8[height, width, 3] image) => (uint8[h, w, 3] resized, int64[2] original_size) {
     original_size = Shape <end = 2> (image)
     resized = Identity (image)
 }"""

@@ -60,7 +60,7 @@ class Predictor:
         pipeline, score_threshold: in place of the run's.
         device: "cpu" or "cuda"; by default CUDA where the machine has it.
         model: for a run that was fitted to a `ModuleDetector`, that detector.
-        tile, flip: detect in tiles of this side (0 for none), and in the mirror image too; by default as tuned.
+        tile, flip: detect in tiles of this side (0 for none), and in a mirror too; by default as tuned.
 
     Attributes:
         class_names: what `Detections.classes` index.
@@ -176,8 +176,8 @@ class Predictor:
         if side > _FAR_LARGER * usual and not (self.run.views.tile or self._has_noted_size):
             self._has_noted_size = True
             logger.warning(
-                "An image is %d pixels long, and this model is used to about %d, so it is shrunk %.0f times as "
-                "far. To find objects that are small in it, give --tile %d (tile=%d in Python).",
+                "An image is %d pixels long, and this model is used to about %d, so it is shrunk %.0f times "
+                "as far. To find objects that are small in it, give --tile %d (tile=%d in Python).",
                 *(side, usual, side / usual, usual, usual),
             )
         pairs = zip(self.run.detector_for(self.pipeline)(images), images, strict=True)

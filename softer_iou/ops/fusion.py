@@ -100,7 +100,7 @@ def source_shares(sources: Tensor, source_weights: Sequence[float]) -> Tensor:
 
 
 def tile_overlaps(windows: Tensor) -> Tensor:
-    """(t, 4): how far a neighbour reaches into each of (t, 4) windows at each edge; -1 at the outer border."""
+    """(t, 4): how far a neighbour reaches into each of (t, 4) windows at each edge; -1 at the border."""
     if windows.ndim != 2 or windows.shape[1] != 4 or not (windows[:, 2:] > windows[:, :2]).all():
         raise ValueError("windows must be (t, 4) rows of x1, y1, x2, y2, each with an area")
     windows, overlaps = windows.double(), []

@@ -1,6 +1,6 @@
 """Ranking, suppression and voting as (n, n) tables, which is the form that ONNX can hold.
 
-Each function takes the arguments of its namesake in `ops`, for one image's float32 boxes, and gives its result.
+Each function takes the arguments of its namesake in `ops`, for one image's float32 boxes.
 """
 
 from typing import Any

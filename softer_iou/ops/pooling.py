@@ -85,7 +85,7 @@ def prroi_pool_pyramid(
         cells = boxes.to(dtype)
         cells = cells * constant(tuple(spatial_scales), cells)[levels, None] - shift
         spans = _spans(cells, _map_sizes(maps, levels)[levels], size)
-        widest: Any = torch.cat([spans.count.flatten(), spans.count.new_ones(1)]).max()
+        widest: Any = torch.cat([spans.length.flatten(), spans.length.new_ones(1)]).max()
         if not boxes.is_cpu:  # all that the host must know comes in one transfer
             is_sound, widest, *loads = torch.cat(
                 [is_sound[None], widest[None], _loads(spans, size, levels, maps)]
@@ -155,7 +155,7 @@ class _Spans(NamedTuple):
     low: Tensor
     step: Tensor  # the width of a bin
     first: Tensor  # the first cell under it
-    count: Tensor  # how many cells are
+    length: Tensor  # how many cells are
 
 
 def _map_sizes(maps: Sequence[Tensor], like: Tensor) -> Tensor:
@@ -177,7 +177,7 @@ def _spans(boxes: Tensor, map_sizes: Tensor, size: tuple[int, int]) -> _Spans:
 
 def _loads(spans: _Spans, size: tuple[int, int], levels: Tensor, maps: Sequence[Tensor]) -> Tensor:
     """For each map in turn, how many RoIs read it, and how many cells all their bins cover."""
-    cells = spans.count[1, :, : size[0]].sum(1) * spans.count[0, :, : size[1]].sum(1)
+    cells = spans.length[1, :, : size[0]].sum(1) * spans.length[0, :, : size[1]].sum(1)
     reads = levels == torch.arange(len(maps), device=levels.device)[:, None]
     return torch.stack([reads.sum(1), (reads * cells).sum(1)], 1).flatten()
 

@@ -36,9 +36,8 @@ def test_every_image_comes_back_with_its_boxes(kind, tmp_path):
     picture.save(photos / "a.JPG", quality=95)
     picture.transpose(Image.ROTATE_90).save(photos.parent / "a.jpg", exif=turned, quality=95)
     picture.save(photos / "pages.tif", save_all=True, append_images=[picture])
-    assert not predict_files(
-        Finder(), files := find_files([photos.parent]), out := photos / "out", False, None, kind
-    )
+    files, out = find_files([photos.parent]), photos / "out"
+    assert not predict_files(Finder(), files, out, False, None, kind)
     assert find_files([photos.parent]) == files
 
     folder = out / "dataset"

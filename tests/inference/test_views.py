@@ -17,7 +17,7 @@ from softer_iou.detectors.views import Views
 
 
 class Blobs:
-    """Boxes each white patch. It is sure of left edges, and its second regression lies a pixel to the left."""
+    """Boxes each white patch. Its second regression lies a pixel to the left."""
 
     class_names, fields, fingerprint = ("patch",), frozenset({"box_std", "next_boxes"}), ""
 
