@@ -102,12 +102,14 @@ def generated_row(name: str) -> str:
         maker.join()
         command = [sys.executable, Path(__file__).parents[1] / "tools" / "ablate.py", "--output", folder]
         command += ["--detections", folder / f"candidates.{kind}", "--data", folder / "labels.json"]
+        started = time.perf_counter()
         _, status, usage = os.wait4(subprocess.Popen(command, stdout=sys.stderr).pid, 0)
+        elapsed = time.perf_counter() - started
     if status:
         sys.exit(f"{name}: the ablation failed")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     cpu = usage.ru_utime + usage.ru_stime
-    return f"| {images:,} | {images * CANDIDATES:,} | {kind} | {cpu:.0f} | {peak / 1e9:.2f} |"
+    return f"| {images:,} | {images * CANDIDATES:,} | {kind} | {elapsed:.0f} | {cpu:.0f} | {peak / 1e9:.2f} |"
 
 
 def stock_evaluation(config: Path, weights: Path, dataset: "Dataset", folder: Path) -> None:
@@ -179,7 +181,7 @@ def real_table(args: argparse.Namespace, folder: Path) -> str:
 
     def ablate() -> None:
         study = run_study(subject, subject.label(splits, folder), Options(refine=False), folder)
-        write_report(study, subject.run, folder, "benchmark")
+        write_report(study, subject.run, folder, Source(args.run))
 
     ablation = seconds(ablate)
     reporting = subject.label(splits, folder)[1]
@@ -217,9 +219,7 @@ def main() -> None:
     if "real" in args.parts and not all((args.run, args.stock_config, args.stock_weights, args.data)):
         parser.error("`real` needs --run, --stock-config, --stock-weights and --data")
     if generated := [part for part in args.parts if part in GENERATED]:
-        print(
-            "| Generated images | Candidates | File | CPU seconds | Peak memory, GB |\n|--:|--:|---|--:|--:|"
-        )
+        print("| Images | Candidates | File | Seconds | CPU seconds | Peak GB |\n|--:|--:|---|--:|--:|--:|")
         for part in generated:
             print(generated_row(part), flush=True)
         print()

@@ -17,10 +17,13 @@ from softer_iou.data.run_record import tuning_of
 from softer_iou.errors import UserError
 from softer_iou.files import claim_folder
 from softer_iou.postprocess import Pipeline
+from softer_iou.postprocess.candidates_file import Candidates
 from softer_iou.training import launch
 
 # From this size on, half of a lone split is enough to tune on, and cross-validation only adds time.
-_HALVED_FROM = 2000
+_HALVED_FROM = 1000
+# A results file is tuned on this many images, or on as many more as hold this many boxes.
+_ENOUGH_IMAGES, _ENOUGH_CANDIDATES = 1000, 1_000_000
 
 
 def ablate(source: Source, options: Options, output: Path) -> Findings | None:
@@ -30,6 +33,8 @@ def ablate(source: Source, options: Options, output: Path) -> Findings | None:
     """
     subject = open_subject(source)
     datasets = _datasets(subject, options)
+    if subject.results and len(datasets) > 1:
+        datasets[0] = _enough_of(datasets[0], subject.results.tie.results.candidates)
     _refuse_tuning_images(source, subject, datasets[-1])
     if detector := subject.detector(datasets):  # a mistake should not wait for the network's pass
         for spec in options.pipelines:
@@ -55,6 +60,13 @@ def _datasets(subject: Subject, options: Options) -> list[Dataset]:
     if seen and 0 < (unseen := ~np.any(seen, axis=0)).mean() < 1:
         tuning = select(tuning, unseen)  # so that the removers can be compared too
     return [*halve(tuning)] if len(tuning.images) >= _HALVED_FROM else [tuning]
+
+
+def _enough_of(tuning: Dataset, stored: Candidates) -> Dataset:
+    """Evenly spread images of a large split. More would add time and memory, and hardly change the choice."""
+    per_image = len(stored.detections) / max(len(stored.image_ids), 1)
+    count = min(len(tuning.images), max(_ENOUGH_IMAGES, int(_ENOUGH_CANDIDATES / max(per_image, 1))))
+    return tuning.subset(np.linspace(0, len(tuning.images) - 1, count).round().astype(int))
 
 
 def _refuse_tuning_images(source: Source, subject: Subject, reporting: Dataset) -> None:

@@ -13,9 +13,10 @@ from softer_iou.evaluation.truth import Truth
 from softer_iou.postprocess import BRANCH_FIELDS, Detections, Pipeline
 from softer_iou.postprocess.fields import SOURCE_FIELDS
 from softer_iou.postprocess.learned.correction import Corrected, load_corrector, weigh
+from softer_iou.progress import prefetch
 
 # Pipelines see about this many rows at once: enough to hide the cost of a call, few enough to stay in cache.
-_CHUNK_ROWS = 50_000
+_CHUNK_ROWS = 30_000
 _TIMED_IMAGES = 32
 _NOT_FINAL = dict.fromkeys({*BRANCH_FIELDS, *SOURCE_FIELDS, "features", "voters", "image_wh"} - {"pred_iou"})
 
@@ -74,7 +75,14 @@ class LabelledCandidates:
             weighing = first.setting("strength"), first.setting("score_weight")
             pairs = zip(self._chunks, self._corrected(first.setting("weights")), strict=True)
             chunks, pipeline = (weigh(*pair, *weighing) for pair in pairs), Pipeline(pipeline.steps[1:])
-        return Detections.cat([pipeline(chunk).replace(**_NOT_FINAL) for chunk in chunks])
+        # The kernels release the interpreter lock. A plug-in's stage may not be safe on several threads.
+        are_ours = all(step.stage.function.__module__.startswith("softer_iou.") for step in pipeline.steps)
+        threads = min(torch.get_num_threads(), len(self._chunks)) if are_ours else 1
+
+        def finish(chunk: Detections) -> Detections:
+            return pipeline(chunk).replace(**_NOT_FINAL)
+
+        return Detections.cat(list(prefetch(finish, chunks, threads) if threads > 1 else map(finish, chunks)))
 
     def branch_cost_ms(self, pipeline: Pipeline) -> float:
         """The IoU branch's milliseconds per image if `pipeline` uses it, else 0."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from softer_iou.evaluation.protocol import AREA_RANGES, IOU_THRESHOLDS, METRICS, RECALLS
 from softer_iou.evaluation.truth import Ranked, Truth, overlap
-from softer_iou.ops.kernels.jit import kernel
+from softer_iou.ops.kernels.jit import inline, kernel
 from softer_iou.postprocess import Detections
 
 FALSE, IGNORED = -1, -2
@@ -53,37 +53,60 @@ def _match(
 def _class_ap(
     objects: np.ndarray, images: np.ndarray, gt_images: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
-    result = np.full(len(weights), np.nan)
-    # Precision only matters at hits, so false detections are counted once for all the thresholds.
-    events = [np.flatnonzero(objects[t] != FALSE) for t in range(len(objects))]
-    seen, best = np.empty(len(images), np.int64), np.empty(len(RECALLS))
-    for draw in range(len(weights)):
-        weight = weights[draw]
-        positives, total, area = 0, 0, 0.0
-        for image in gt_images:
-            positives += weight[image]
-        if positives == 0:
-            continue
-        for i in range(len(images)):
-            total += weight[images[i]]
-            seen[i] = total
+    """One class's AP for each column of (images, draws) `weights`. The inner loops, over draws, vectorise."""
+    shape, draws = (len(objects), weights.shape[1]), weights.shape[1]
+    positives, seen, areas = np.zeros(draws, np.int32), np.zeros(draws, np.int32), np.zeros(draws)
+    hits, ignored, envelope = np.zeros(shape, np.int32), np.zeros(shape, np.int32), np.zeros(shape)
+    reached = np.empty(shape)
+    for image in gt_images:
+        _add(positives, weights[image], 1)
+    for row in range(len(images)):
+        _add(seen, weights[images[row]], 1)
         for t in range(len(objects)):
-            best[:] = 0
-            hits, ignored, point = 0, 0, 0
-            for row in events[t]:
-                if objects[t, row] == IGNORED:
-                    ignored += weight[images[row]]
-                elif weight[images[row]]:
-                    hits += weight[images[row]]
-                    while point + 1 < len(RECALLS) and RECALLS[point + 1] <= hits / positives:
-                        point += 1
-                    best[point] = max(best[point], hits / (seen[row] - ignored))
-            envelope = 0.0
-            for k in range(point, -1, -1):
-                envelope = max(envelope, best[k])
-                area += envelope
-        result[draw] = 100 * area / (len(RECALLS) * len(objects))
-    return result
+            if objects[t, row] != FALSE:
+                _add(ignored[t] if objects[t, row] == IGNORED else hits[t], weights[images[row]], 1)
+    for t, draw in np.ndindex(shape):
+        reached[t, draw] = _recalls_reached(hits[t, draw], positives[draw])
+    # From the worst detection up, each hit takes the best precision so far for the recalls that it adds.
+    for row in range(len(images) - 1, -1, -1):
+        weight = weights[images[row]]
+        for t in range(len(objects)):
+            if objects[t, row] == IGNORED:
+                _add(ignored[t], weight, -1)
+            elif objects[t, row] != FALSE:
+                _take_back_hit(weight, positives, seen, ignored[t], hits[t], envelope[t], reached[t], areas)
+        _add(seen, weight, -1)
+    areas += envelope.sum(0)  # at a recall of 0
+    return np.where(positives > 0, 100 * areas / (len(RECALLS) * len(objects)), np.nan)
+
+
+@inline
+def _add(totals: np.ndarray, weight: np.ndarray, sign: int) -> None:
+    for draw in range(len(totals)):
+        totals[draw] += sign * np.int32(weight[draw])
+
+
+@inline
+def _recalls_reached(hits: int, positives: int) -> float:
+    """How many of `RECALLS`, after the first, are at most this recall. It rounds as they do."""
+    recall = hits / max(positives, 1)
+    nearest = np.floor(recall * 100 + 0.5)
+    return nearest - (nearest * 0.01 > recall)
+
+
+@inline
+def _take_back_hit(
+    weight: np.ndarray, positives: np.ndarray, seen: np.ndarray, ignored: np.ndarray, hits: np.ndarray,
+    envelope: np.ndarray, reached: np.ndarray, areas: np.ndarray,
+) -> None:  # fmt: skip
+    for draw in range(len(weight)):
+        envelope[draw] = max(envelope[draw], hits[draw] / max(seen[draw] - ignored[draw], 1))
+    for draw in range(len(weight)):
+        hits[draw] -= weight[draw]
+    for draw in range(len(weight)):
+        before = _recalls_reached(hits[draw], positives[draw])
+        areas[draw] += envelope[draw] * (reached[draw] - before)
+        reached[draw] = before
 
 
 @dataclass(frozen=True)
@@ -127,12 +150,13 @@ class Matches:
         NaN for a row whose images hold no object.
         """
         total, classes = np.zeros(len(weights)), np.zeros(len(weights))
+        by_image = np.ascontiguousarray(weights.T)
         starts = np.searchsorted(self.ranked.classes, np.arange(self.truth.num_classes + 1))
         gt_classes, gt_images = self.truth.classes[self.wanted], self.truth.images[self.wanted]
         for index in np.unique(gt_classes):
             rows = slice(starts[index], starts[index + 1])
             objects = np.ascontiguousarray(self.objects[:, rows])
-            ap = _class_ap(objects, self.ranked.images[rows], gt_images[gt_classes == index], weights)
+            ap = _class_ap(objects, self.ranked.images[rows], gt_images[gt_classes == index], by_image)
             total += np.nan_to_num(ap)
             classes += ~np.isnan(ap)
         return np.divide(total, classes, out=np.full_like(total, np.nan), where=classes > 0)

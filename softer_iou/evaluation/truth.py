@@ -7,6 +7,7 @@ import numpy as np
 
 from softer_iou.data import Dataset
 from softer_iou.ops.kernels.jit import kernel
+from softer_iou.ops.kernels.sorting import by_score
 from softer_iou.postprocess import Detections
 
 COCO_CAP = 100
@@ -83,7 +84,8 @@ class Truth:
         detections = detections.to("cpu")
         scores = detections.scores.detach().double().numpy()
         classes, images = detections.classes.numpy(), detections.images.numpy()
-        rows = np.lexsort((self.image_ranks[images], -scores, classes))
+        by_image = np.argsort(self.image_ranks[images], kind="stable")
+        rows = by_score(by_image, np.ascontiguousarray(scores), np.ascontiguousarray(classes))
         groups = images[rows] * self.num_classes + classes[rows]
         spans = np.stack([np.searchsorted(self._groups, groups + end) for end in (0, 1)], axis=1)
         boxes = detections.boxes.detach().double().numpy()

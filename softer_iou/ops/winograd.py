@@ -152,7 +152,8 @@ class _Transform(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _apply(grad, *ctx.transposes, _by_place(grad, *ctx.transposes)), None, None
+        ys, xs = ctx.transposes
+        return _apply(grad, ys, xs, _by_place(grad, ys, xs)), None, None
 
 
 def _by_place(x: Tensor, ys: _Map, xs: _Map) -> Tensor:

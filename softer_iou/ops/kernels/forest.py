@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from softer_iou.ops.kernels.jit import inline, kernel
+from softer_iou.ops.kernels.jit import inline, subkernel
 from softer_iou.ops.kernels.lanes import WIDTH, first_lane, highest, load, lowest
 from softer_iou.ops.kernels.overlap import Box, intersection
 from softer_iou.ops.kernels.sorting import by_group, gather_neighbours
@@ -28,7 +28,7 @@ class Forest(NamedTuple):
     firsts: ndarray  # one row of each group, by image and then class
 
 
-@kernel
+@subkernel
 def build_forest(rows: ndarray, boxes: ndarray, classes: ndarray, images: ndarray) -> Forest:
     """Index the boxes of `rows`, which it may reorder."""
     rows, starts = by_group(rows, classes, images)
@@ -157,7 +157,7 @@ def find_nearby(forest: Any, root: int, box: Box, min_area: float, nearby: ndarr
     return count
 
 
-@kernel
+@subkernel
 def by_slot(members: ndarray, leaves: int, values: ndarray, empty: float) -> ndarray:
     """Each row's value at its slot, and `empty` at all other slots."""
     result = np.empty(len(members), np.float32)

@@ -43,6 +43,11 @@ def kernel(function: Callable[..., Any], **options: Any) -> Any:
     return compiled
 
 
+def subkernel(function: Callable[..., Any]) -> Any:
+    """A `kernel` that only other kernels call, which saves compiling its way in from Python."""
+    return kernel(function, no_cpython_wrapper=True)
+
+
 @cache
 def _warn_uncached() -> None:
     logging.getLogger(__name__).warning(

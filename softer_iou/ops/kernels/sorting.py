@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import ndarray
 
-from softer_iou.ops.kernels.jit import inline, kernel
+from softer_iou.ops.kernels.jit import inline, kernel, subkernel
 from softer_iou.ops.kernels.lanes import first_lane
 
 _ROW = 2**31 - 1
@@ -12,7 +12,7 @@ _ROWS_PER_CELL = 12
 _MAX_CELLS = 256
 
 
-@kernel
+@subkernel
 def sort_by(rows: ndarray, keys: ndarray) -> ndarray:
     """`rows` by rising `keys[row]` (int64), by a radix sort of the bits in which keys differ.
 
@@ -74,7 +74,7 @@ def _counts_to_starts(counts: ndarray, size: int, start: int) -> None:
         counts[i], start = start, start + counts[i]
 
 
-@kernel
+@subkernel
 def finite_rows(boxes: ndarray, scores: ndarray, floor: float) -> ndarray:
     """The rows whose box and score are finite and whose score is at least `floor`."""
     flat, flawed = boxes.reshape(-1), False
@@ -105,7 +105,7 @@ def by_score(rows: ndarray, scores: ndarray, images: ndarray) -> ndarray:
     return sort_by(sort_by(rows, keys), images)
 
 
-@kernel
+@subkernel
 def by_group(rows: ndarray, classes: ndarray, images: ndarray) -> tuple[ndarray, ndarray]:
     """`rows` by image and then class, and where each such group starts, then where the last ends."""
     rows, starts = sort_by(sort_by(rows, classes), images), np.empty(len(rows) + 1, np.int64)
@@ -141,7 +141,7 @@ def best_rows(boxes: ndarray, scores: ndarray, images: ndarray, limit: int) -> n
     return rows[: keep_first(rows, images, limit)]
 
 
-@kernel
+@subkernel
 def gather_neighbours(rows: ndarray, boxes: ndarray) -> None:
     """Reorder `rows` in place so that boxes that lie near each other come together.
 
