@@ -4,7 +4,7 @@ CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(
 BIN := $(CURDIR)/.conda/bin
 ENV := .conda/.ready
 
-.PHONY: env demo test lint wheel bench
+.PHONY: env demo test lint wheel bench gpu peers
 
 env: $(ENV)
 
@@ -33,5 +33,17 @@ wheel: $(ENV)
 bench: $(ENV)
 	test -d .conda-mmcv || "$(CONDA)" env create -y -q -p "$(CURDIR)/.conda-mmcv" -f benchmarks/environment-mmcv.yml
 	"$(BIN)/python" benchmarks/run.py $(ARGS)
+
+# For benchmarks/tiles.py, ensembles.py and labels.py. SAHI's dependencies would bring a second OpenCV.
+peers: $(ENV)
+	"$(BIN)/python" -m pip install -q cleanlab ensemble-boxes fire shapely
+	"$(BIN)/python" -m pip install -q --no-deps sahi
+
+# Every CUDA test and benchmark, with no download, in the active environment or that of PYTHON.
+PYTHON = python
+gpu:
+	$(PYTHON) -c "import torch; print(torch.cuda.get_device_name())"
+	$(PYTHON) -m pytest -q -m cuda
+	$(PYTHON) benchmarks/run.py --only cuda $(ARGS)
 
 include projects/results.mk

@@ -4,6 +4,8 @@ import argparse
 import re
 from pathlib import Path
 
+import ablation
+import commands
 import models
 import pooling
 import suppression
@@ -24,16 +26,26 @@ def machine() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--candidates", type=Path, metavar="FILE", help="a real detector's, from `ablate`")
-    parser.add_argument("--only", nargs="+", metavar="PART", help="suppression, pooling, models or cuda")
+    add = parser.add_argument
+    add("--run", type=Path, help="a run of `fit --config`; without one, models have random weights")
+    add("--data", type=Path, metavar="PATH", help="its dataset; without one, pictures are generated")
+    add("--only", nargs="+", metavar="PART", help="suppression, pooling, models, commands, ablation or cuda")
     args = parser.parse_args()
+    runs, candidates = ([args.run], args.run / "ablation" / "candidates.npz") if args.run else ([], None)
     parts = {
-        "suppression": lambda: suppression.run(candidates=args.candidates),
+        "suppression": lambda: suppression.run(False, candidates, PAGE.with_name("speed.png")),
         "pooling": pooling.run,
-        "models": models.run,
+        "models": lambda: models.run("cpu", runs, args.data),
+        "ablation": ablation.run,
     }
+    if args.run:
+        parts["commands"] = lambda: commands.run(args.run, args.data)
     if torch.cuda.is_available():
-        parts["cuda"] = lambda: f"{pooling.run('cuda')}\n\n{models.run('cuda')}"
+        parts["cuda"] = lambda: "\n\n".join(
+            [models.run("cuda", runs, args.data), pooling.run("cuda"), suppression.on_cuda()]
+        )
+    if unknown := set(args.only or ()) - set(parts):
+        parser.error(f"cannot run {', '.join(unknown)}: `commands` needs --run, and `cuda` a GPU")
     for name, measure in parts.items():
         if args.only is None or name in args.only:
             text = f"{measure()}\n\n{machine()}"

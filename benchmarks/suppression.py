@@ -1,4 +1,4 @@
-"""NMS, Soft-NMS and the Soft-NMS + voting pipeline beside their peers, as Markdown tables.
+"""NMS, Soft-NMS and the Soft-NMS + voting pipeline beside their peers, as a Markdown table.
 
     python benchmarks/suppression.py [--quick] [--candidates FILE]
 
@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import suppression_peers as peers
 import torch
+from matplotlib.figure import Figure
 from suppression_peers import IOU_THRESHOLD, MIN_SCORE, SIGMA, Call, Cases, Image, Result
 from timing import best_time, markdown_table, milliseconds
 
@@ -125,43 +126,58 @@ def _plain_scores(images: list[Image]) -> np.ndarray:
     return np.concatenate([np.resize(plain(Detections(*image)).scores.numpy(), 100) for image in images])
 
 
-def _table(ours: dict, others: dict[str, dict]) -> str:
-    rows = []
+def _speed_ups(ours: dict, others: dict[str, dict]) -> dict[tuple[str, int], float]:
+    """For each case that a peer ran, the fastest peer's time over ours. Every peer must agree with us."""
+    ratios = {}
     for case, (seconds, scores) in ours.items():
         ran = {name: results[case] for name, results in others.items() if case in results}
-        agreement = 1.0
         for name, (_, theirs) in ran.items():
             share = np.isclose(scores, theirs, rtol=1e-3, atol=0)[(scores > 0) | (theirs > 0)].mean()
             if share < MIN_AGREEMENT:
                 raise SystemExit(f"{name} agrees with only {share:.1%} of our output on {case}")
-            agreement = min(agreement, share)
-        times = [milliseconds(ran[name][0] if name in ran else None) for name in others]
-        verdict = (
-            [f"{min(t for t, _ in ran.values()) / seconds:.1f}×", f"{agreement:.2%}"] if ran else ["-", "-"]
-        )
-        rows.append([case[0], f"{case[1]:,}", milliseconds(seconds), *times, *verdict])
-    return markdown_table(["Input", "Boxes", "Ours", *others, "Speed-up", "Agreement"], rows)
+        if ran:
+            ratios[case] = min(their_seconds for their_seconds, _ in ran.values()) / seconds
+    return ratios
 
 
-def _cuda_table(cases: Cases, budget: float) -> str:
-    if not torch.cuda.is_available():
-        return "Not measured: this machine has no GPU."
+def _summary(results: dict[str, tuple[dict, dict]], sizes: list[int], chart: Path | None) -> str:
+    """The range of the speed-ups at each size, as a table and as a chart."""
+    figure, rows = Figure(figsize=(6.4, 3.2), layout="constrained"), []
+    axes = figure.subplots()
+    for title, (ours, others) in results.items():
+        ratios = _speed_ups(ours, others)
+        real = [ratios.pop(case) for case in list(ratios) if case[0].startswith("real")]
+        by_size = [[ratio for (_, size), ratio in ratios.items() if size == own] for own in sizes]
+        cells = [f"{min(each):.1f} to {max(each):.1f}×" for each in by_size]
+        rows.append([f"`{title}`", ", ".join(others), f"{real[0]:.1f}×" if real else "-", *cells])
+        axes.plot(sizes, list(map(np.median, by_size)), "o-", label=title)
+        axes.fill_between(sizes, list(map(min, by_size)), list(map(max, by_size)), alpha=0.15)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set(
+        xscale="log",
+        yscale="log",
+        xlabel="generated boxes in an image",
+        ylabel="times the fastest peer's speed",
+    )
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:,.0f}")
+    axes.legend(frameon=False)
+    if chart:
+        figure.savefig(chart, dpi=130)
+    return markdown_table(["Ours", "Peers", "Real boxes", *(f"{size:,} boxes" for size in sizes)], rows)
+
+
+def on_cuda() -> str:
+    """A Markdown table of milliseconds, for tensors that lie on the GPU."""
     from torchvision.ops import batched_nms
 
-    def timed(call: Call) -> str:
-        return milliseconds(best_time(lambda: (call(), torch.cuda.synchronize()), budget))
-
     rows = []
-    for (series, size), images in cases.items():
-        if size <= 20_000:
-            tensors = [torch.from_numpy(column).cuda() for column in images[0]]
-            calls = [
-                _our_nms(*tensors),
-                _our_pipeline(*tensors),
-                partial(batched_nms, *tensors, IOU_THRESHOLD),
-            ]
-            rows.append([series, f"{len(tensors[0]):,}", *map(timed, calls)])
-    return markdown_table(["Input", "Boxes", "`ops.nms`", f"`{PIPELINE}`", "torchvision NMS"], rows)
+    for size in (100, 1000, 20_000):
+        tensors = [torch.from_numpy(column).cuda() for column in generate(size, True, 80)]
+        calls = [_our_nms(*tensors), _our_pipeline(*tensors), partial(batched_nms, *tensors, IOU_THRESHOLD)]
+        times = [best_time(lambda call=call: (call(), torch.cuda.synchronize())) for call in calls]
+        rows.append([f"{size:,}", *map(milliseconds, times)])
+    return markdown_table(["Boxes", "`ops.nms`, ms", f"`{PIPELINE}`", "torchvision's NMS"], rows)
 
 
 def _peers_elsewhere(*job: object) -> dict:
@@ -172,10 +188,10 @@ def _peers_elsewhere(*job: object) -> dict:
         return pickle.loads(answer.read_bytes())
 
 
-def run(quick: bool = False, candidates: Path | None = None) -> str:
-    """Measure everything and return the tables, each under a third-level heading."""
+def run(quick: bool = False, candidates: Path | None = None, chart: Path | None = None) -> str:
+    """A Markdown table of our speed over the fastest peer's, which is also drawn into `chart`."""
     sizes, budget, patience = (
-        ([100, 1000], 0.02, 1) if quick else ([100, 1000, 5000, 20_000, 100_000], 0.15, 5)
+        ([100, 1000], 0.02, 1) if quick else ([100, 1000, 5000, 20_000, 100_000], 0.1, 2)
     )
     exact = make_cases(sizes, candidates)
     # OpenCV's Soft-NMS takes whole pixels only.
@@ -188,28 +204,17 @@ def run(quick: bool = False, candidates: Path | None = None) -> str:
         return peers.sweep(partial(_measure, prepare, read, budget), cases, patience)
 
     others = peers.measure_peers(peers.HERE, *job)
-    note = "Milliseconds an image, the best of repeated calls. The speed-up is over the fastest peer."
-    note += f" A dash marks a run that was left out because it would take over {patience} s."
     if PEER_PYTHON.exists():
         others = {kind: others[kind] | more for kind, more in _peers_elsewhere(*job).items()}
-    else:
-        note += (
-            " mmcv, powerboxes and lsnms were not run: benchmarks/environment-mmcv.yml says how to add them."
-        )
     pipeline = sweep(_our_pipeline, lambda output, _: output.scores.numpy(), exact)
     # Stock inference is compared with what it should equal, our plain NMS.
     pipeline = {case: (seconds, _plain_scores(exact[case])) for case, (seconds, _) in pipeline.items()}
-    tables = {
-        "`ops.nms`": _table(sweep(_our_nms, peers.final_scores, exact), others["nms"]),
-        "`ops.soft_nms`, Gaussian, full output": _table(
-            sweep(_our_soft_nms, peers.final_scores, rounded), others["soft"]
-        ),
-        f"`{PIPELINE}` against Detectron2's plain NMS": _table(
-            pipeline, {"`fast_rcnn_inference`": sweep(_stock, _stock_scores, exact)}
-        ),
-        "Suppression with CUDA tensors": _cuda_table(exact, budget),
+    results = {
+        "ops.nms": (sweep(_our_nms, peers.final_scores, exact), others["nms"]),
+        "ops.soft_nms": (sweep(_our_soft_nms, peers.final_scores, rounded), others["soft"]),
+        str(PIPELINE): (pipeline, {"Detectron2's plain NMS": sweep(_stock, _stock_scores, exact)}),
     }
-    return "\n\n".join([note, *(f"### {title}\n\n{table}" for title, table in tables.items())])
+    return _summary(results, sizes, chart)
 
 
 if __name__ == "__main__":

@@ -7,14 +7,12 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 _console = Console(stderr=True)
-A = TypeVar("A")
-B = TypeVar("B")
 
 
 def prefetch[A, B](function: Callable[[A], B], items: Iterable[A], workers: int) -> Iterator[B]:

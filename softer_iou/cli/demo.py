@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from softer_iou.data import generate_scenes
+    from softer_iou.data.scenes import generate_scenes, write_mosaic
     from softer_iou.detectors.detectron2.config import SHIPPED
     from softer_iou.files import claim_folder
 
@@ -28,5 +28,6 @@ def run(args: argparse.Namespace) -> int:
     with claim_folder(args.output):
         print(f"Generating {sum(SCENES.values())} scenes in {scenes}", flush=True)
         generate_scenes(scenes, SCENES)
+        write_mosaic(scenes / "test", args.output / "mosaic.jpg")
         output = str(args.output)
         return main([*train, "--output", output, *args.overrides]) or main(["ablate", output])

@@ -61,6 +61,16 @@ def generate_scenes(folder: str | Path, counts: Mapping[str, int], seed: int = 0
         write_text(Path(folder, "annotations", f"instances_{split}.json"), json.dumps(document))
 
 
+def write_mosaic(scenes: Path, path: Path, across: int = 8) -> None:
+    """One large picture of the first scenes in a split's folder, which are repeated if they are too few."""
+    tiles = [np.asarray(Image.open(file)) for file in sorted(scenes.glob("*.jpg"))[: across**2]]
+    rows = np.resize(np.stack(tiles), (across, across, *tiles[0].shape))
+    with atomic_write(path) as file:
+        Image.fromarray(np.vstack([np.hstack(row) for row in rows])).save(
+            file, "JPEG", quality=92, subsampling=0
+        )
+
+
 def _scene(rng: np.random.Generator, size: int) -> tuple[np.ndarray, list[tuple[int, list[float]]]]:
     """RGB pixels, and each object's shape index and [x, y, width, height], from back to front."""
     x = np.arange(size, dtype=np.float32)[None, :] + 0.5

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -23,8 +23,6 @@ from softer_iou.ops.host import constant
 from softer_iou.postprocess import Context, Detections
 from softer_iou.postprocess.branch_context import FeatureMaps
 from softer_iou.progress import prefetch, progress_bar
-
-T = TypeVar("T")
 
 _DECODING_THREADS = 2
 _IMAGES_PER_CALL, _BYTES_PER_CALL, _GPU_BATCH = 16, 2**27, 8

@@ -1,14 +1,11 @@
 """Running a detector over a dataset, on one process or many."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 from softer_iou.data import Dataset
 from softer_iou.data.images import FULL_RANGE
 from softer_iou.detectors.protocol import Detector, Output, detect
 from softer_iou.training import launch
-
-T = TypeVar("T")
 
 
 def map_images[T](

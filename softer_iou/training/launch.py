@@ -4,15 +4,13 @@ import logging
 import os
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from softer_iou.errors import UserError
 from softer_iou.training.hardware import choose_device
-
-T = TypeVar("T")
 
 # The others wait while the first process scores or saves, which can outlast NCCL's default of 10 minutes.
 # A process that dies still ends the job at once.

@@ -16,7 +16,7 @@ from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,7 +33,6 @@ from softer_iou.training.settings import Schedule
 
 logger = logging.getLogger(__name__)
 
-Batch = TypeVar("Batch")
 Losses = Mapping[str, Tensor | float]
 _FIRST_LOGS, _LOG_PERIOD = (1, 10), 100
 

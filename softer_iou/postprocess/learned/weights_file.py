@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,7 +14,6 @@ from torch import nn
 from softer_iou.errors import UserError
 
 VERSION = 1
-Network = TypeVar("Network", bound=nn.Module)
 
 
 def to_bytes(network: nn.Module, settings: dict[str, Any]) -> bytes:
