@@ -2,6 +2,7 @@
 # Install the wheel outside the checkout and use it, with Detectron2 and without.
 set -euo pipefail
 wheel=$(realpath "$1") conda=$PWD/.conda
+python=$(command -v "python$(cat .python-version)")
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 cd "$work"
@@ -11,9 +12,9 @@ cd "$work"
 PYTHONPATH=$work/site "$conda/bin/python" -m softer_iou demo SOLVER.MAX_ITER 60 >/dev/null
 test -s runs/demo/ablation/report.html
 
-# A fresh venv, in which pip resolves the wheel's dependencies. This torch is the smaller download.
-python3 -m venv venv
-venv/bin/pip install -q torch==2.13.0 "$wheel" transformers
+# A fresh venv, in which pip resolves the wheel's dependencies at their latest.
+"$python" -m venv venv
+venv/bin/pip install -q --no-compile "$wheel" transformers
 data=runs/demo/scenes boxes=runs/demo/ablation/candidates.npz
 venv/bin/softer-iou check-data $data
 venv/bin/softer-iou evaluate runs/demo/inference/coco_instances_results.json --data $data

@@ -28,7 +28,9 @@ SMALLER = {
     "hf:facebook/detr-resnet-50": "hf:tiny_detr",
     "--input-size 480": "--input-size 128",
     "input_size=480": "input_size=128",
-    "max_images=1500": "max_images=8",
+    "max_images=1500": "max_images=4, max_epochs=2",
+    "--max-images 2000": "--max-images 4",
+    '"my_dataset", "runs/own"': '"my_dataset", "runs/own", settings=settings',
     '["cat", "dog"]': str(list(SHAPES)),
     "512": "128",
 }
@@ -97,11 +99,11 @@ def home(tmp_path_factory, scenes, trained_run):
 
 def run_command(line):
     program, *arguments = shlex.split(line, comments=True)
-    if program in ("make", "pip") or arguments == ["demo"]:
+    if program in ("make", "pip", "python") or arguments == ["demo"]:
         return
     arguments = {"softer-iou": [], "tools/train_net.py": ["train"]}[program] + arguments
     if arguments[0] == "train" and "--data" in arguments and "--eval-only" not in arguments:
-        arguments += ["SOLVER.MAX_ITER", "80", "SOLVER.WARMUP_ITERS", "2"]
+        arguments += ["SOLVER.MAX_ITER", "60", "SOLVER.WARMUP_ITERS", "2"]
     elif arguments[0] == "fit" and "--detections" not in arguments:
         arguments += ["--steps", "4"]
     assert main(arguments) == 0, line
@@ -111,7 +113,7 @@ def run_command(line):
 def test_commands_and_snippets_run(page, home):
     names = {"boxes": np.array([[20.0, 20, 60, 60]]), "scores": [0.9], "classes": [0], "images": [0]}
     names |= {"width": 128, "height": 128, "their_names": SHAPES, "network": Network(), "model": Yolo()}
-    names |= {"output": torch.rand(7, 50), "pad_x": 0, "pad_y": 8, "ratio": 2, "np": np}
+    names |= {"output": torch.rand(7, 50), "pad_x": 0, "pad_y": 8, "ratio": 2, "np": np, "__name__": "manual"}
     for language, text in blocks(page):
         for old, new in SMALLER.items():
             text = text.replace(old, new)

@@ -49,7 +49,7 @@ def add_softer_iou_config(cfg: CfgNode) -> None:
             "FLIP": False,  # also detect in the mirror image
             "IMAGE_SIDE": 0,  # the usual long side of the training images; 0 is unknown
             "TUNED_ON": "",  # a hash of the weights that PIPELINE was tuned on
-            "PRECISION": "float32",  # or "bfloat16", or "auto" for that where the processor has it
+            "PRECISION": "float32",  # or "bfloat16", or "auto" for that where it is faster
             "FAST_CONV": False,  # channels-last memory, folded batch norms and Winograd's convolution
             "FREEZE_DETECTOR": False,  # train only the variance and IoU branches
             "SOLVER": {

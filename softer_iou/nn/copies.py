@@ -5,6 +5,7 @@ from torch import Tensor
 
 from softer_iou.ops.geometry import pairwise_iou
 
+MOST_GROUPED = 3000  # grouping compares every pair, which for more boxes costs more than judging them all
 _ROUNDS = 3
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from softer_iou.errors import UserError
 from softer_iou.nn.band_head import BandHead
 from softer_iou.nn.bands import FineMap
-from softer_iou.nn.copies import group_copies
+from softer_iou.nn.copies import MOST_GROUPED, group_copies
 from softer_iou.nn.iou_heads import Classifier, EdgeHead, FcHead, IoUOutput, box_geometry, normalized
 from softer_iou.nn.iou_losses import class_loss, head_losses
 from softer_iou.nn.iou_samples import TrainingImage, boxes_to_classify, boxes_to_judge, unknown_origins
@@ -157,7 +157,7 @@ class IoUBranch(nn.Module):
         seen at such scores. Without them, as for boxes that a person drew, it judges by the pixels alone.
         """
         given, given_classes, places = boxes, classes, None
-        if scores is not None and self.copy_iou < 1:
+        if scores is not None and self.copy_iou < 1 and len(boxes) <= MOST_GROUPED:
             leaders, places = group_copies(boxes, scores, images, self.copy_iou)
             boxes, classes, images, scores = (column[leaders] for column in (boxes, classes, images, scores))
         origins = None if scores is None else torch.stack([scores, torch.zeros_like(scores)], 1).to(boxes)

@@ -4,6 +4,7 @@ import ctypes
 import platform
 
 import torch
+from llvmlite.binding import get_host_cpu_name
 
 from softer_iou.errors import UserError
 
@@ -24,7 +25,7 @@ def choose_device(name: str = "auto") -> torch.device:
 
 
 def choose_dtype(precision: str, device: torch.device, amp: bool = False) -> torch.dtype:
-    """The named precision, where "auto" is bfloat16 if `device` computes in it natively, else float32.
+    """The named precision, where "auto" is bfloat16 if `device` is faster in it, else float32.
 
     With `amp`, which is for training, "float32" counts as "auto", and a GPU without bfloat16 takes float16.
     """
@@ -32,9 +33,15 @@ def choose_dtype(precision: str, device: torch.device, amp: bool = False) -> tor
         raise UserError(f"the precision is {precision!r}; choose from auto, float32, bfloat16, float16")
     if precision == "auto" or (amp and precision == "float32"):
         on_gpu = device.type == "cuda"
-        native = torch.cuda.is_bf16_supported(False) if on_gpu else torch.cpu._is_avx512_bf16_supported()
+        native = torch.cuda.is_bf16_supported(False) if on_gpu else _cpu_gains_by_bfloat16()
         precision = "bfloat16" if native else "float16" if amp and on_gpu else "float32"
     return getattr(torch, precision)
+
+
+def _cpu_gains_by_bfloat16() -> bool:
+    # Without AMX, Intel's instructions for it are no faster than those for float32.
+    is_amd = get_host_cpu_name().startswith("znver")
+    return torch.cpu._is_avx512_bf16_supported() and (is_amd or torch.cpu._is_amx_tile_supported())
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:

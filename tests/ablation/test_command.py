@@ -51,7 +51,7 @@ def test_suppressed_boxes_and_no_gain_are_said_plainly(ablate, splits, capsys):
     ablate(labels_as_detections(splits[1]))
     output = capsys.readouterr().out
     assert "already suppressed" in output
-    assert "Nothing clearly beats the detector as given" in output
+    assert "Keep the detector as given. Nothing clearly beats it" in output
     assert "Not run, for lack of σ from the variance branch: Softer-NMS" in output
 
 

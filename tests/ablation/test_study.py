@@ -2,6 +2,7 @@ import csv
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +15,7 @@ from softer_iou.ablation.report.files import write_report
 from softer_iou.ablation.search.choice import Choice
 from softer_iou.ablation.search.methods import METHODS
 from softer_iou.ablation.study import Options, run_study
+from softer_iou.ablation.subject import Source
 from softer_iou.errors import UserError
 from softer_iou.evaluation import evaluate
 from softer_iou.postprocess import Detections, Pipeline
@@ -30,7 +32,7 @@ def done(splits, tmp_path_factory):
     subject = subject_of(detector, splits)
     labelled = subject.label(splits, output)
     result = run_study(subject, labelled, Options(["nms(0.6)"]), output)
-    findings = write_report(result, subject.run, output, HOSTILE)
+    findings = write_report(result, subject.run, output, Source(Path(HOSTILE)))
     rows = {row.name: row for row in findings.rows}
     return SimpleNamespace(
         findings=findings,
@@ -76,7 +78,7 @@ def test_changes_are_from_the_models_own_pipeline_and_lie_in_their_intervals(don
         )
         assert row.interval[0] <= row.change <= row.interval[1]
     assert done.rows["As configured"].interval == (0, 0)
-    assert done.findings.verdict.startswith("The tuned pipeline gains +")
+    assert done.findings.verdict.startswith("It gains +")
 
 
 def test_only_rows_that_use_the_iou_head_pay_for_it(done, monkeypatch):

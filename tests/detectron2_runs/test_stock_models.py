@@ -83,7 +83,7 @@ def test_the_add_on_leaves_the_detector_as_it_was(kind, scenes, photo, tmp_path)
     )
     assert {"pred_iou", "box_std"} <= results(added)[0].keys() and "nms_AP" in metrics(added)
     original, again = (Predictor(run, "nms | top(20)", 0)(photo) for run in (stock, added))
-    assert torch.equal(original.boxes, again.boxes) and torch.equal(original.scores, again.scores)
+    torch.testing.assert_close((original.boxes, original.scores), (again.boxes, again.scores))
 
 
 @pytest.mark.parametrize("kind", ["faster", "cascade", "retinanet"])

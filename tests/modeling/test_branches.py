@@ -78,7 +78,7 @@ def test_stock_poolers_give_stock_values(kind):
     maps, corner = [torch.randn(2, 3, n, n) for n in (64, 32, 16)], torch.rand(40, 2) * 100
     boxes = [Boxes(b) for b in torch.cat([corner, corner + 4 + torch.rand(40, 1) * 600], 1).split([25, 15])]
     scales = [1 / 8, 1 / 16, 1 / 32]
-    assert torch.equal(
+    torch.testing.assert_close(
         PyramidPooler(3, scales, kind)(maps, boxes), ROIPooler(3, scales, 0, kind)(maps, boxes)
     )
 

@@ -22,8 +22,8 @@ def fresh_import(tmp_path, monkeypatch):
         spec = importlib.util.spec_from_file_location(sorting.__name__, path)
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-        assert module.finite_rows(np.zeros((2, 4), "f"), np.array([np.nan, 1], "f"), 0.0).tolist() == [1]
-        return module.finite_rows.stats
+        assert module.by_score(np.arange(2), np.array([0, 1], "f"), np.zeros(2, int)).tolist() == [1, 0]
+        return module.by_score.stats
 
     return load
 
@@ -37,7 +37,7 @@ def test_a_read_only_package_compiles_once(fresh_import, tmp_path):
 @pytest.mark.parametrize("share_left", [0, 0.5])
 def test_a_damaged_cache_mends_itself(fresh_import, tmp_path, suffix, share_left):
     fresh_import(tmp_path / "home")
-    (file,) = (tmp_path / "home").rglob(f"*.{suffix}")
+    (file,) = (tmp_path / "home").rglob(f"*by_score*.{suffix}")
     file.write_bytes(file.read_bytes()[: int(share_left * file.stat().st_size)])
     assert fresh_import(tmp_path / "home").cache_misses and fresh_import(tmp_path / "home").cache_hits
 

@@ -24,7 +24,7 @@ def test_a_file_written_with_plain_numpy_loads(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "has version 2"),
+        ({"version": 3}, "has version 3"),
         ({"scores": None}, "lacks scores"),
         ({"box_std": [1.0]}, r"box_std has shape \(1,\), not \(1, 4\)"),
         ({"images": [7]}, "images must be positions in image_ids"),

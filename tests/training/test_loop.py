@@ -1,6 +1,7 @@
 import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import count
 
 import pytest
@@ -44,6 +45,21 @@ def test_it_equals_a_loop_written_by_hand():
         nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
     torch.testing.assert_close(trained(network(dropout=0)), model.state_dict())
+
+
+def test_in_float16_an_overflow_skips_its_step_and_training_goes_on():
+    model = network(dropout=0)
+
+    def losses(x):
+        with torch.autocast("cpu", torch.float16):
+            return {"loss_sum": 100 * error(model, x)}
+
+    x = next(batches(99))
+    before = error(model, x).item()
+    train(model, losses, batches, replace(SCHEDULE, steps=1, float16=True))
+    assert error(model, x).item() == before
+    train(model, losses, batches, replace(SCHEDULE, steps=60, float16=True))
+    assert error(model, x) < before / 10
 
 
 def test_without_a_folder_it_leaves_no_trace(caplog, tmp_path, monkeypatch):

@@ -134,4 +134,6 @@ class Findings:
     @property
     def added_ms(self) -> float:
         """What the recommended pipeline costs an image, beyond the baseline."""
-        return max(0.0, self.recommended.ms_per_image - self.baseline.ms_per_image)
+        return (
+            0.0 if self.is_unchanged else max(0.0, self.recommended.ms_per_image - self.baseline.ms_per_image)
+        )
