@@ -4,11 +4,15 @@ VOC = --data "$(DATA)/voc2007"
 BCCD = --data "$(DATA)/bccd"
 STOCK = --config "$(DATA)/stock_r18/config.yaml" --weights "$(DATA)/stock_r18/model_final.pth"
 
+EDGES = MODEL.SOFTER_IOU.IOU.HEAD edges MODEL.SOFTER_IOU.IOU.BOXES_PER_IMAGE 32 MODEL.SOFTER_IOU.IOU.COPY_IOU 1 \
+	MODEL.SOFTER_IOU.SOLVER.IOU_MUON False MODEL.SOFTER_IOU.PRECISION float32
+JOINT_EDGES = $(EDGES) MODEL.SOFTER_IOU.IOU.FEATURE_GRADIENT 1.0 MODEL.SOFTER_IOU.SOLVER.IOU_LR_FACTOR 4 \
+	MODEL.BACKBONE.NAME build_resnet_fpn_backbone
+
 RUN_voc = --config r18_cpu $(VOC)
+RUN_voc_edges = $(RUN_voc) $(JOINT_EDGES)
 RUN_added = $(STOCK) --freeze-detector $(VOC)
-RUN_added_edges = $(RUN_added) MODEL.SOFTER_IOU.IOU.HEAD edges MODEL.SOFTER_IOU.IOU.BOXES_PER_IMAGE 32 \
-	MODEL.SOFTER_IOU.IOU.COPY_IOU 1 MODEL.SOFTER_IOU.SOLVER.IOU_MUON False MODEL.SOFTER_IOU.SOLVER.IOU_LR_FACTOR 2 SOLVER.MAX_ITER 1200 \
-	SOLVER.AMP.ENABLED False
+RUN_added_edges = $(RUN_added) $(EDGES) MODEL.SOFTER_IOU.SOLVER.IOU_LR_FACTOR 2 SOLVER.MAX_ITER 1200 SOLVER.AMP.ENABLED False
 RUN_added_roialign = $(RUN_added_edges) MODEL.SOFTER_IOU.IOU.POOLER_TYPE ROIAlignV2
 RUN_added_roipool = $(RUN_added_edges) MODEL.SOFTER_IOU.IOU.POOLER_TYPE ROIPool
 RUN_r50 = --config r18_baseline --weights runs/detr_backbone.pth $(VOC) MODEL.RESNETS.DEPTH 50 \
@@ -25,6 +29,7 @@ RUN_bccd_added = --config runs/bccd_baseline --weights runs/bccd_baseline/model_
 SERIES = $(VOC) SEED 1
 RUN_baseline = --config r18_baseline $(SERIES)
 RUN_both = --config r18_cpu $(SERIES)
+RUN_both_edges = $(RUN_both) $(JOINT_EDGES)
 RUN_kl_absval = --config projects/SofterNMS/absval.yaml $(SERIES)
 RUN_kl_log_var = --config projects/SofterNMS/log_var.yaml $(SERIES)
 RUN_iou_paper = --config projects/IoUNet/paper.yaml $(SERIES)

@@ -29,7 +29,6 @@ SMALLER = {
     "--input-size 480": "--input-size 128",
     "input_size=480": "input_size=128",
     "max_images=1500": "max_images=4, max_epochs=2",
-    "--max-images 2000": "--max-images 4",
     '"my_dataset", "runs/own"': '"my_dataset", "runs/own", settings=settings',
     '["cat", "dog"]': str(list(SHAPES)),
     "512": "128",
@@ -105,7 +104,7 @@ def run_command(line):
     if arguments[0] == "train" and "--data" in arguments and "--eval-only" not in arguments:
         arguments += ["SOLVER.MAX_ITER", "60", "SOLVER.WARMUP_ITERS", "2"]
     elif arguments[0] == "fit" and "--detections" not in arguments:
-        arguments += ["--steps", "4"]
+        arguments += ["--steps", "4", *["--max-images", "4"] * ("--model" in arguments)]
     assert main(arguments) == 0, line
 
 
