@@ -24,7 +24,7 @@ def best_times(functions: Sequence[Callable[[], object]], budget: float) -> list
     for function in functions:
         function()
     rounds, deadline = [], time.perf_counter() + budget
-    while len(rounds) < 3 or time.perf_counter() < deadline:
+    while len(rounds) < 4 or time.perf_counter() < deadline:
         rounds.append([best_time(function, 0, 1) for function in functions])
     return [min(times) for times in zip(*rounds, strict=True)]
 

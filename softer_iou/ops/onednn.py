@@ -38,13 +38,12 @@ class PackedConv:
         x = x.to(weight.dtype).contiguous(memory_format=torch.channels_last)
         if not weight.is_mkldnn:
             weight = self._weight = operators._reorder_convolution_weight(weight, *self._geometry, x.shape)
-        layer = weight, self._bias, *self._geometry
-        if shortcut is None:
-            return operators._convolution_pointwise(x, *layer, "relu" if relu else "none", [], "")
-        after: Any = "relu" if relu else None
-        return operators._convolution_pointwise.binary(
-            x, shortcut.to(x.dtype), *layer, "add", 1.0, after, [], ""
-        )
+        after = "relu" if relu and shortcut is None else "none"
+        out = operators._convolution_pointwise(x, weight, self._bias, *self._geometry, after, [], "")
+        if shortcut is not None:  # oneDNN can add it too, but on Intel's processors that is far slower
+            out += shortcut
+            return out.relu_() if relu else out
+        return out
 
 
 class Product(torch.autograd.Function):
