@@ -30,7 +30,12 @@ def label_page(findings: Sequence[Finding], dataset: Dataset, title: str) -> str
             cards[index] |= {"name": record.path.name, **_crop(rgb, shown[index])}
     counts = Counter(finding.kind for finding in findings if finding.doubt >= MENDED_FROM)
     return template("labels.html.j2").render(
-        title=title, cards=cards, counts=counts, total=len(findings), images=len(dataset.images)
+        title=title,
+        cards=cards,
+        counts=counts,
+        sure=MENDED_FROM,
+        total=len(findings),
+        images=len(dataset.images),
     )
 
 

@@ -19,7 +19,7 @@ from softer_iou.postprocess import Detections
 from softer_iou.postprocess.branch_context import BranchContext
 
 VERSION = 1  # of the JSON
-MENDED_FROM = 0.5  # the doubt from which a loose box is moved
+MENDED_FROM = 0.65  # the doubt from which a loose box is moved
 
 
 def opinions(predictor: Predictor, dataset: Dataset) -> tuple[Detections, Detections]:

@@ -8,6 +8,7 @@ from softer_iou import Detections
 from softer_iou.data import load_dataset
 from softer_iou.evaluation.label_checks import check_labels
 from softer_iou.evaluation.loose_labels import judge_looseness
+from softer_iou.inference.labels import MENDED_FROM
 from softer_iou.ops.geometry import paired_iou
 
 
@@ -19,7 +20,7 @@ def labels_and_model(loose_share, model_error, claimed_error):
     doubts, boxes = judge_looseness(
         labels, true + model_error * spread * torch.randn(2000, 4), claimed_error * spread
     )
-    return true, is_loose, labels, torch.where(doubts[:, None] > 0.5, boxes, labels)
+    return true, is_loose, labels, torch.where(doubts[:, None] >= MENDED_FROM, boxes, labels)
 
 
 @pytest.mark.parametrize("share", [0.2, 1.0])
