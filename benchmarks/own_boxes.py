@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from softer_iou import Detections
+from softer_iou import Detections, Pipeline
 from softer_iou.detectors.frozen import CANDIDATES_FILE
 from softer_iou.postprocess.candidates_file import Candidates
 
@@ -13,6 +13,7 @@ def main() -> None:
     parser.add_argument("run", type=Path)
     parser.add_argument("output", type=Path, help="an .npz file")
     parser.add_argument("--train-images", type=int, default=0, help="of a run from `fit --model`")
+    parser.add_argument("--pipeline", default="as_given", help="what the boxes go through first")
     args = parser.parse_args()
     files = {args.run / "ablation" / "candidates.npz": None}
     if args.train_images:
@@ -20,7 +21,7 @@ def main() -> None:
     images, ids, splits = [], [], []
     for file, count in files.items():
         stored = Candidates.load(file)
-        images += stored.detections.by_image(len(stored.image_ids))[:count]
+        images += Pipeline(args.pipeline)(stored.detections).by_image(len(stored.image_ids))[:count]
         ids, splits = ids + stored.image_ids[:count], splits + stored.image_splits[:count]
     plain = Detections.join_images([Detections(each.boxes, each.scores, each.classes) for each in images])
     Candidates(plain, ids, stored.class_names, image_splits=splits).save(args.output)

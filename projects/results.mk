@@ -21,9 +21,10 @@ RUN_r50 = --config r18_baseline --weights runs/detr_backbone.pth $(VOC) MODEL.RE
 RUN_r50_added = --config runs/r50 --weights runs/r50/model_final.pth --freeze-detector $(VOC) \
 	MODEL.SOFTER_IOU.IOU.ENABLED True SOLVER.MAX_ITER 1200
 RUN_bccd = --config r18_cpu $(BCCD) SOLVER.MAX_ITER 1000
+RUN_bccd_edges = $(RUN_bccd) $(JOINT_EDGES)
 RUN_bccd_baseline = --config r18_baseline $(BCCD) SOLVER.MAX_ITER 1000
 RUN_bccd_added = --config runs/bccd_baseline --weights runs/bccd_baseline/model_final.pth --freeze-detector $(BCCD) \
-	MODEL.SOFTER_IOU.IOU.ENABLED True
+	MODEL.SOFTER_IOU.IOU.ENABLED True SOLVER.MAX_ITER 1200
 
 # One series on a second seed, in which each run differs from `baseline` in its heads and losses alone.
 SERIES = $(VOC) SEED 1
@@ -64,6 +65,9 @@ result-%: runs/%/model_final.pth
 result-stock: $(ENV)
 	"$(BIN)/softer-iou" ablate $(STOCK) $(VOC) --output runs/stock/ablation
 
-result-standalone: result-stock runs/voc/model_final.pth
-	"$(BIN)/python" projects/IoUNet/final_detections.py runs/stock/ablation/candidates.npz runs/stock/final.npz
-	"$(BIN)/softer-iou" ablate runs/voc --detections runs/stock/final.npz $(ARGS)
+# The final boxes of the stock R18 and of DETR, judged by the R18's IoU branch.
+result-standalone: runs/added/model_final.pth result-detr
+	"$(BIN)/python" benchmarks/own_boxes.py runs/added runs/stock_final.npz --pipeline "nms | top(100)"
+	"$(BIN)/python" benchmarks/own_boxes.py runs/detr runs/detr_final.npz
+	"$(BIN)/softer-iou" ablate runs/added --detections runs/stock_final.npz $(ARGS)
+	"$(BIN)/softer-iou" ablate runs/added --detections runs/detr_final.npz $(ARGS)
