@@ -29,7 +29,7 @@ def source(d: Detections, index: int = 0) -> Detections:
 
 @_merging()
 def fuse(
-    d: Detections, iou_threshold: float = 0.6, source_weights: Sequence[float] | None = None
+    d: Detections, iou_threshold: float = 0.5, source_weights: Sequence[float] | None = None
 ) -> Detections:
     """Merge one box from each source into each object, edge by edge by σ, and join what tiles have cut."""
     tiles = None if d.tile is None else (d.tile, d.tile_overlap)
