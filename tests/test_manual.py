@@ -8,6 +8,7 @@ from contextlib import chdir
 from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -120,7 +121,8 @@ def test_commands_and_snippets_run(page, home):
             for line in text.replace("\\\n", "").splitlines():
                 run_command(line)
         else:
-            exec(compile(text, str(page), "exec"), names)
+            with patch.dict(STAGES):  # as in a process of its own
+                exec(compile(text, str(page), "exec"), names)
 
 
 def test_links_lead_somewhere():

@@ -144,12 +144,18 @@ def export_onnx(predictor: Predictor, path: Path, samples: list[Path], with_pipe
         _prepend(model, _RESIZING.format(**sizes) if sizes["short_edge"] else _NOT_RESIZING)
         exact = copy.copy(predictor)  # in float32, as the graph is
         exact.run = replace(predictor.run, detector=detector.with_branch())
+        exact.suggests_tiles = False
 
         def expected(rgb: np.ndarray) -> Any:
             return list(map(exact(rgb).columns().get, graph.fields))
 
         compare(
-            model.SerializeToString(), images, lambda rgb: {"image": rgb}, expected, exact.score_threshold
+            model.SerializeToString(),
+            images,
+            lambda rgb: {"image": rgb},
+            expected,
+            exact.score_threshold,
+            resizes=True,
         )
     else:
 

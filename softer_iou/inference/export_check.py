@@ -16,8 +16,7 @@ logger = logging.getLogger(__name__)
 
 _SIZES = ((480, 640), (375, 251), (123, 517))
 _EMPTY = "empty scene"
-# In each field's own unit: pixels, or a share of 1.
-_TOLERANCES = {"boxes": 0.05, "box_std": 0.05, "next_boxes": 0.05, "next_std": 0.05}
+_IN_PIXELS = ("boxes", "box_std", "next_boxes", "next_std")
 
 
 def sample_images(samples: Sequence[Path]) -> dict[str, np.ndarray]:
@@ -40,18 +39,23 @@ def compare(
     inputs: Callable[[np.ndarray], dict[str, np.ndarray]],
     expected: Callable[[np.ndarray], Sequence[Tensor]],
     floor: float,
+    resizes: bool = False,
 ) -> None:
     """Raise UserError unless the model in `content` gives, for each image's `inputs`, the `expected` outputs.
 
-    `floor` is the score under which no row is given.
+    Args:
+        floor: the score under which no row is given.
+        resizes: the model resizes the image. A few pixels then round otherwise than in Pillow, by one level.
     """
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     runtime = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-    tolerance, compared = [_TOLERANCES.get(output.name, 2e-3) for output in runtime.get_outputs()], 0
+    compared = 0
     for name, rgb in images.items():
+        pixels, share = (max(rgb.shape) / 1000, 0.01) if resizes else (0.05, 0.002)
+        tolerance = [pixels if output.name in _IN_PIXELS else share for output in runtime.get_outputs()]
         theirs, ours = (
             torch.column_stack(
                 [torch.as_tensor(c) / t for c, t in zip(columns, tolerance, strict=True)]

@@ -64,6 +64,7 @@ class Predictor:
 
     Attributes:
         class_names: what `Detections.classes` index.
+        suggests_tiles: the next image that is far larger than the training images is logged.
     """
 
     def __init__(
@@ -82,7 +83,7 @@ class Predictor:
         opened = open_run(run, device, model)
         opened = opened if pipeline else as_tuned(run, opened)
         self.run = replace(opened, views=opened.views.changed(tile, flip))
-        self.class_names, self._has_noted_size = self.run.class_names, False
+        self.class_names, self.suggests_tiles = self.run.class_names, True
         self.pipeline = Pipeline(pipeline or self.run.configured or self.run.given or NO_STEPS)
         self.score_threshold = self.run.score_threshold if score_threshold is None else score_threshold
         if self.run.detector:
@@ -173,8 +174,8 @@ class Predictor:
     def _detect(self, images: list[InputImage]) -> list[Detections]:
         self.run.check_detects()
         side, usual = max(max(image.wh) for image in images), self.run.image_side or _USUAL_SIDE
-        if side > _FAR_LARGER * usual and not (self.run.views.tile or self._has_noted_size):
-            self._has_noted_size = True
+        if side > _FAR_LARGER * usual and self.suggests_tiles and not self.run.views.tile:
+            self.suggests_tiles = False
             logger.warning(
                 "An image is %d pixels long, and this model is used to about %d, so it is shrunk %.0f times "
                 "as far. To find objects that are small in it, give --tile %d (tile=%d in Python).",
