@@ -42,6 +42,8 @@ def ablate(source: Source, options: Options, output: Path) -> Findings | None:
     is_first = launch.is_first()
     with claim_folder(output) if is_first else nullcontext():
         splits = subject.label(datasets, output)
+        if subject.results and not detector:
+            subject.results.tie.results.forget_boxes()
         launch.disband()
         if not is_first:
             return None

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, repeat
 from pathlib import Path
@@ -44,6 +44,11 @@ class Results:
         """The rows of one of `candidates.image_ids`, in stored order."""
         order, starts = self._by_image
         return order[starts[image] : starts[image + 1]]
+
+    def forget_boxes(self) -> None:
+        """Free the boxes' memory, once all that are needed have been copied out."""
+        self.candidates = replace(self.candidates, detections=Detections([], [], []))
+        vars(self).pop("_by_image", None)
 
     @cached_property
     def _by_image(self) -> tuple[np.ndarray, np.ndarray]:

@@ -88,8 +88,8 @@ class Truth:
         rows = by_score(by_image, np.ascontiguousarray(scores), np.ascontiguousarray(classes))
         groups = images[rows] * self.num_classes + classes[rows]
         spans = np.stack([np.searchsorted(self._groups, groups + end) for end in (0, 1)], axis=1)
-        boxes = detections.boxes.detach().double().numpy()
-        return Ranked(rows, boxes[rows], scores[rows], classes[rows], images[rows], spans)
+        boxes = detections.boxes.detach()[rows].double().numpy()
+        return Ranked(rows, boxes, scores[rows], classes[rows], images[rows], spans)
 
     def nearest(self, ranked: Ranked) -> tuple[np.ndarray, np.ndarray]:
         """For each detection, the object of its class that it overlaps most (or -1), and that overlap."""
