@@ -17,13 +17,15 @@ from torch import Tensor, nn
 from softer_iou.data import list_splits, load_dataset
 from softer_iou.detectors.detectron2.detector import Detectron2Detector
 from softer_iou.detectors.detectron2.transforms import inference_input
+from softer_iou.detectors.protocol import Output
 from softer_iou.detectors.with_branch import judge
 from softer_iou.errors import UserError
 from softer_iou.files import atomic_write
 from softer_iou.inference.export_check import compare, sample_images
 from softer_iou.inference.predictor import Predictor
 from softer_iou.modeling.config import class_head
-from softer_iou.postprocess import Pipeline, stages
+from softer_iou.nn.iou_branch import IoUBranch
+from softer_iou.postprocess import Detections, Pipeline, stages
 from softer_iou.postprocess.learned.correction import correct, load_corrector
 
 logger = logging.getLogger(__name__)
@@ -91,13 +93,20 @@ class _Graph(nn.Module):
         [output] = self.detector.forward(
             [{"image": channels, "height": original_size[0], "width": original_size[1]}]
         )
-        found = (judge(self.branch, output) if self.branch else output).candidates
+        found = self._judged(output) if self.branch else output.candidates
         found = found.replace(image_wh=torch.zeros_like(found.boxes[:, :2]) + original_size.flip(0))
         if self.threshold is not None:
             found = stages.threshold(self.inside(found), self.threshold)
         elif self.inside.steps:
             found = correct(found, **self.inside.steps[0].settings)
         return tuple(getattr(found, name) for name in self.fields)
+
+    def _judged(self, output: Output) -> Detections:
+        """The candidates with the branch's fields. ONNX cannot reshape no rows, so a spare one goes along."""
+        given = output.candidates.columns()
+        padded = {name: torch.cat([c, c.new_zeros(1, *c.shape[1:])]) for name, c in given.items()}
+        output = replace(output, candidates=Detections(**padded))
+        return judge(cast(IoUBranch, self.branch), output).candidates[:-1]
 
     def inputs(self, rgb: np.ndarray) -> dict[str, np.ndarray]:
         channels = inference_input(self.detector.cfg, rgb)["image"]

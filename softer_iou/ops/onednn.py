@@ -27,17 +27,25 @@ def compute_dtype(x: Tensor) -> torch.dtype | None:
 
 
 class PackedConv:
-    """A convolution with fixed weights and no gradient. The weights are laid out on the first call."""
+    """A convolution with fixed weights and no gradient.
+
+    oneDNN chooses the weights' layout by the input's shape, and converting one of its layouts to another in
+    each call can take fifty times as long as the convolution. So each layout is made once, and kept.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, geometry: Geometry = _POINTWISE) -> None:
         self._weight, self._bias, self._geometry = weight.detach(), bias, geometry
+        self._by_layout: dict[bytes, Tensor] = {}
+        self._by_shape: dict[torch.Size, Tensor] = {}
 
     def __call__(self, x: Tensor, relu: bool = False, shortcut: Tensor | None = None) -> Tensor:
         """The output in channels-last memory, plus `shortcut`, and then through a ReLU if asked."""
-        operators, weight = torch.ops.mkldnn, self._weight
-        x = x.to(weight.dtype).contiguous(memory_format=torch.channels_last)
-        if not weight.is_mkldnn:
-            weight = self._weight = operators._reorder_convolution_weight(weight, *self._geometry, x.shape)
+        operators = torch.ops.mkldnn
+        x = x.to(self._weight.dtype).contiguous(memory_format=torch.channels_last)
+        if (weight := self._by_shape.get(x.shape)) is None:
+            weight = operators._reorder_convolution_weight(self._weight, *self._geometry, x.shape)
+            layout = operators._get_mkldnn_serialized_md(weight).numpy().tobytes()
+            weight = self._by_shape[x.shape] = self._by_layout.setdefault(layout, weight)
         after = "relu" if relu and shortcut is None else "none"
         out = operators._convolution_pointwise(x, weight, self._bias, *self._geometry, after, [], "")
         if shortcut is not None:  # oneDNN can add it too, but on Intel's processors that is far slower

@@ -85,6 +85,18 @@ def test_with_its_pipeline_the_file_gives_the_predictors_boxes(trained_run, phot
         )
 
 
+@pytest.mark.parametrize("corrects", [False, True])
+def test_an_image_without_candidates_gives_no_boxes(trained_run, tmp_path, corrects, monkeypatch):
+    monkeypatch.setattr("softer_iou.inference.export.compare", lambda *_, **__: None)  # it would find nothing
+    run = shutil.copytree(trained_run, tmp_path / "run")
+    config = (run / "config.yaml").read_text()
+    write_text(run / "config.yaml", config.replace("SCORE_THRESH_TEST: 0.05", "SCORE_THRESH_TEST: 0.999"))
+    flags = ["--pipeline", f"correct('{write_corrector(tmp_path / 'c.pth')}') | soft_nms"] * corrects
+    assert export(run, "--with-pipeline", *flags) == 0
+    runtime = onnxruntime.InferenceSession(run / "model.onnx")
+    assert runtime.run(["boxes"], {"image": np.zeros((90, 120, 3), np.uint8)})[0].shape == (0, 4)
+
+
 def test_a_stage_that_onnx_cannot_hold_is_refused_by_name(trained_run, tmp_path, capsys):
     Remover("yesnet").save(tmp_path / "remover.pth")
     flags = ["--with-pipeline", "--pipeline", f"yesnet('{tmp_path / 'remover.pth'}')"]
