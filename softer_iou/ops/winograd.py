@@ -16,7 +16,7 @@ from numba import njit, prange, uint64
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from softer_iou.ops.onednn import PackedConv, product
+from softer_iou.ops.onednn import PackedConv
 from softer_iou.ops.threads import ParallelKernel
 
 Array = np.ndarray
@@ -45,7 +45,7 @@ def conv3x3(x: Tensor, filters: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.conv2d(x, weight, bias, padding=1)` to about 1e-5 of the output's scale, in channels-last memory."""
     tile = round(len(filters) ** 0.5) - 2
     tiles = _Transform.apply(_as_tiles(x), *(_maps("input", side, tile) for side in x.shape[2:]))
-    products = _Product.apply(tiles.permute(3, 4, 0, 1, 2, 5).view(len(filters), -1, x.shape[1]), filters)
+    products = tiles.permute(3, 4, 0, 1, 2, 5).view(len(filters), -1, x.shape[1]) @ filters.mT
     products = products.view(*tiles.shape[3:5], *tiles.shape[:3], -1).permute(2, 3, 4, 0, 1, 5)
     out = _Transform.apply(products, *(_maps("output", side, tile) for side in x.shape[2:]))
     out = out[:, :, :, 0, 0].permute(0, 3, 1, 2)
@@ -119,28 +119,6 @@ def _sparse(dense: Array) -> tuple[Array, Array]:
         sources[row] = np.resize(columns, _TAPS)  # spare taps weigh 0 and read memory that is cached anyway
         weights[row, : len(columns)] = entries[columns]
     return sources, weights
-
-
-class _Product(torch.autograd.Function):
-    """`tiles @ filters.mT`, with its gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, tiles: Tensor, filters: Tensor) -> Tensor:
-        ctx.save_for_backward(tiles if filters.requires_grad else None, filters)
-        return _products(tiles, filters)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        tiles, filters = ctx.saved_tensors
-        grad_tiles = _products(grad, filters.mT) if ctx.needs_input_grad[0] else None
-        return grad_tiles, None if tiles is None else _products(grad.mT, tiles.mT)
-
-
-def _products(left: Tensor, right: Tensor) -> Tensor:
-    out = left.new_empty(*left.shape[:2], right.shape[1])
-    for each, a, b in zip(out, left, right, strict=True):
-        each.copy_(product(a, b))
-    return out
 
 
 class _Transform(torch.autograd.Function):
