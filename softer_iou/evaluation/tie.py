@@ -244,8 +244,11 @@ def _gather(
     position = {name: index for index, name in enumerate(class_names)}
     classes = np.array([position.get(name, -1) for name in names], np.int64)[stored.classes.numpy()[rows]]
     kept = classes >= 0
-    rows, images, classes = (torch.from_numpy(column[kept]) for column in (rows, images, classes))
-    found, image_wh = stored[rows], torch.tensor(sizes, dtype=torch.float32).reshape(-1, 2)[images]
+    rows, images, classes = (column[kept] for column in (rows, images, classes))
+    found = stored[torch.from_numpy(rows)]
+    image_wh = torch.tensor(sizes, dtype=torch.float32).reshape(-1, 2)[images]
     if results.stored_as == "fractions":
         found = found.scale(image_wh)
-    return found.replace(images=images, classes=classes, image_wh=image_wh)
+    return found.replace(
+        images=torch.from_numpy(images), classes=torch.from_numpy(classes), image_wh=image_wh
+    )
