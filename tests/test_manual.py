@@ -13,6 +13,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+import yaml
 from running import results
 
 from softer_iou.cli import main
@@ -77,8 +78,9 @@ def home(tmp_path_factory, scenes, trained_run):
     """A folder with every file that the manual takes its reader to have."""
     folder, registered = tmp_path_factory.mktemp("manual"), dict(STAGES)
     demo = shutil.copytree(trained_run, folder / "runs" / "demo")
-    for link, target in [(demo / "scenes", scenes), ("my_dataset", scenes), ("projects", ROOT / "projects")]:
+    for link, target in [(demo / "scenes", scenes), ("my_dataset", scenes)]:
         (folder / link).symlink_to(target)
+    shutil.copytree(ROOT / "projects", folder / "projects")
     write_mosaic(scenes / "test", demo / "mosaic.jpg", 2)
     shutil.copytree(scenes / "val", folder / "photos")
     photo = shutil.copy(scenes / "test" / "000001.jpg", folder / "photo.jpg")
@@ -123,6 +125,11 @@ def test_commands_and_snippets_run(page, home):
         else:
             with patch.dict(STAGES):  # as in a process of its own
                 exec(compile(text, str(page), "exec"), names)
+
+
+def test_the_tuning_of_a_copied_run_writes_into_the_copy(home):
+    best = yaml.safe_load((home / "runs" / "demo" / "ablation" / "best.yaml").read_text(encoding="utf-8"))
+    assert Path(best["OUTPUT_DIR"]) == home / "runs" / "demo"
 
 
 def test_links_lead_somewhere():

@@ -12,7 +12,7 @@ from softer_iou.data.policy import run_of
 from softer_iou.detectors.detectron2.catalog import named_splits
 from softer_iou.detectors.detectron2.config import find_config, load_config, raise_detection_cap
 from softer_iou.detectors.detectron2.detector import Detectron2Detector
-from softer_iou.detectors.detectron2.run_folder import trained_weights
+from softer_iou.detectors.detectron2.run_folder import is_run_config, trained_weights
 from softer_iou.detectors.run import DEFAULT_THRESHOLD, FOR_OTHER_BOXES, Run
 from softer_iou.modeling.config import pipeline_spec, stock_pipeline_spec
 from softer_iou.postprocess import Pipeline
@@ -41,6 +41,8 @@ def open_config(
     """
     config = find_config(name)
     cfg = load_config(config, ["MODEL.DEVICE", device] if device else [])
+    if is_run_config(config):  # the tuning of a copied run must not write into the original
+        cfg.OUTPUT_DIR = str(config.parent.resolve())
     raise_detection_cap(cfg, cap)
     location = weights or trained_weights(config, cfg)
     location = location if "://" in location else str(Path(location).resolve())
