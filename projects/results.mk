@@ -37,7 +37,7 @@ RUN_iou_paper = --config projects/IoUNet/paper.yaml $(SERIES)
 RUN_cascade = --config r18_cascade $(SERIES)
 
 .PRECIOUS: runs/%/model_final.pth
-.PHONY: result-stock result-standalone result-detr
+.PHONY: result-standalone result-detr
 
 runs/%/model_final.pth: | $(ENV)
 	$(if $(and $(DATA),$(RUN_$*)),,$(error Give DATA=FOLDER and a name from projects/results.mk))
@@ -56,14 +56,11 @@ result-detr: $(ENV)
 
 # The corrector alone, on the own boxes of a frozen run's detector.
 boxes-%: $(ENV)
-	"$(BIN)/python" benchmarks/own_boxes.py runs/$* runs/$*.npz $(if $(filter detr,$*),--train-images 1500)
+	"$(BIN)/python" benchmarks/own_boxes.py runs/$* runs/$*.npz $(if $(filter-out bccd%,$*),--train-images 1500)
 	"$(BIN)/softer-iou" fit --detections runs/$*.npz $(if $(filter bccd%,$*),$(BCCD),$(VOC)) --output runs/$*_boxes
 
 result-%: runs/%/model_final.pth
 	"$(BIN)/softer-iou" ablate runs/$* $(ARGS)
-
-result-stock: $(ENV)
-	"$(BIN)/softer-iou" ablate $(STOCK) $(VOC) --output runs/stock/ablation
 
 # The final boxes of the stock R18 and of DETR, judged by the R18's IoU branch.
 result-standalone: runs/added/model_final.pth result-detr
