@@ -15,11 +15,13 @@ RUN_added = $(STOCK) --freeze-detector $(VOC)
 RUN_added_edges = $(RUN_added) $(EDGES) MODEL.SOFTER_IOU.SOLVER.IOU_LR_FACTOR 2 SOLVER.MAX_ITER 1200 SOLVER.AMP.ENABLED False
 RUN_added_roialign = $(RUN_added_edges) MODEL.SOFTER_IOU.IOU.POOLER_TYPE ROIAlignV2
 RUN_added_roipool = $(RUN_added_edges) MODEL.SOFTER_IOU.IOU.POOLER_TYPE ROIPool
-RUN_r50 = --config r18_baseline --weights runs/detr_backbone.pth $(VOC) MODEL.RESNETS.DEPTH 50 \
-	MODEL.RESNETS.RES2_OUT_CHANNELS 256 MODEL.BACKBONE.FREEZE_AT 4 MODEL.SOFTER_IOU.SOLVER.BACKBONE_LR_FACTOR 0.1 \
-	SOLVER.BASE_LR 0.0005 SOLVER.MAX_ITER 4000
+R50 = --config r18_baseline $(VOC) MODEL.RESNETS.DEPTH 50 MODEL.RESNETS.RES2_OUT_CHANNELS 256
+RUN_r50_heads = $(R50) --weights runs/r50_start.pth MODEL.BACKBONE.FREEZE_AT 5 SOLVER.BASE_LR 0.0005 \
+	SOLVER.WARMUP_ITERS 50 SOLVER.MAX_ITER 1600 MODEL.SOFTER_IOU.SOLVER.DECAY_FROM 0.3
+RUN_r50 = $(R50) --weights runs/r50_heads/model_final.pth MODEL.BACKBONE.FREEZE_AT 4 SOLVER.BASE_LR 0.0003 \
+	SOLVER.WARMUP_ITERS 30 SOLVER.MAX_ITER 1100 MODEL.SOFTER_IOU.SOLVER.DECAY_FROM 0.2 SEED 1
 RUN_r50_added = --config runs/r50 --weights runs/r50/model_final.pth --freeze-detector $(VOC) \
-	MODEL.SOFTER_IOU.IOU.ENABLED True SOLVER.MAX_ITER 1200
+	MODEL.SOFTER_IOU.IOU.ENABLED True SOLVER.MAX_ITER 700
 RUN_bccd = --config r18_cpu $(BCCD) SOLVER.MAX_ITER 1000
 RUN_bccd_edges = $(RUN_bccd) $(JOINT_EDGES)
 RUN_bccd_baseline = --config r18_baseline $(BCCD) SOLVER.MAX_ITER 1000
@@ -45,10 +47,11 @@ runs/%/model_final.pth: | $(ENV)
 
 runs/bccd_added/model_final.pth: runs/bccd_baseline/model_final.pth
 runs/r50_added/model_final.pth: runs/r50/model_final.pth
-runs/r50/model_final.pth: runs/detr_backbone.pth
+runs/r50/model_final.pth: runs/r50_heads/model_final.pth
+runs/r50_heads/model_final.pth: runs/r50_start.pth
 
-runs/detr_backbone.pth: | $(ENV)
-	"$(BIN)/python" benchmarks/detr_backbone.py $@
+runs/r50_start.pth: | $(ENV)
+	"$(BIN)/python" benchmarks/r50_start.py "$(DATA)/stock_r18" "$(DATA)/voc2007" $@
 
 result-detr: $(ENV)
 	"$(BIN)/softer-iou" fit --model hf:facebook/detr-resnet-50 --input-size 480 --max-images 2000 $(VOC) \
