@@ -1,4 +1,4 @@
-"""Write the weights that a strong Faster R-CNN R50-FPN starts from, so that a short schedule is enough.
+"""Write the weights that a Faster R-CNN R50-FPN starts from, so that a short schedule is enough.
 
 They are those of a trained R18-FPN, with DETR's COCO-trained ResNet-50 in place of its own ResNet. The FPN's
 lateral layers are fitted by least squares to give what they gave before, so the later layers still work.
